@@ -1,0 +1,166 @@
+"""Builds an op's declaration from its jaxtyping-annotated reference."""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from popcorn.declare import shapes
+from popcorn.declare.domains import Activation, Domain, Mask, Parameter
+from popcorn.declare.options import Choice, Free, Role, Switch
+from popcorn.declare.spec import Arguments, OpSpec, OptionParam, Rule, Sizes, TensorParam
+from popcorn.errors import DeclarationError
+
+RESERVED = ("backend", "validate", "bench")
+_EMPTY = inspect.Parameter.empty
+
+
+def declare(
+    reference: Callable[..., Any],
+    name: str | None = None,
+    *,
+    formula: str = "",
+    inputs: Mapping[str, Domain] | None = None,
+    options: Mapping[str, Role] | None = None,
+    rules: Sequence[Rule] = (),
+    sizes: Sizes | None = None,
+    lengths: Sequence[str] | None = None,
+    rows: str | None = None,
+    hard_values: Mapping[str, Callable[[Arguments], Arguments]] | None = None,
+    follows_autocast: bool = True,
+    slack: tuple[float, str] | None = None,
+) -> OpSpec:
+    name = name or reference.__name__
+    if not (name.isidentifier() and name.isascii()):
+        raise DeclarationError(f"an op's name must be an ASCII identifier, got {name!r}")
+    if slack is not None and not (len(slack) == 2 and slack[0] >= 1 and slack[1].strip()):
+        raise DeclarationError(f"{name}: slack must be (a factor of at least 1, the reason), got {slack!r}")
+    signature = inspect.signature(reference)
+    hints = typing.get_type_hints(reference)
+    inputs, options = inputs or {}, options or {}
+    if unknown := sorted({*inputs, *options} - set(signature.parameters)):
+        raise DeclarationError(f"{name} has no parameter {unknown[0]!r}")
+
+    tensors, scalars = [], []
+    for parameter in signature.parameters.values():
+        _check_parameter(name, parameter)
+        members = _union_members(hints.get(parameter.name))
+        if any(hasattr(member, "dim_str") for member in members):
+            tensors.append(_tensor(parameter, members, inputs.get(parameter.name)))
+        else:
+            scalars.append(_option(name, parameter, members, options.get(parameter.name)))
+    if not tensors or tensors[0].optional:
+        raise DeclarationError(f"{name} needs a required first tensor, annotated like Float[Tensor, '... hidden']")
+
+    axes = [axis for param in tensors for axis in param.pattern]
+    dims = tuple(dict.fromkeys(axis.name for axis in axes if not axis.formula))
+    for axis in axes:
+        if missing := sorted(axis.needs() - set(dims)):
+            raise DeclarationError(f"{name}: the axis {axis.name!r} uses {missing[0]!r}, which no argument gives alone")
+    lengths = tuple(_default_lengths(tensors) if lengths is None else lengths)
+    last = [param.pattern[-1].name for param in tensors if param.pattern and param.floating]
+    spec = OpSpec(
+        name=name,
+        reference=reference,
+        signature=signature,
+        tensors=tuple(tensors),
+        options=tuple(scalars),
+        returns=_returns(hints.get("return")),
+        dims=dims,
+        lengths=lengths,
+        widths=tuple(dim for dim in dims if dim in last and dim not in lengths) or _any_last(dims, last),
+        rows=rows,
+        rules=(*rules, *_broadcast_rules(tensors, dims)),
+        sizes=sizes or Sizes(),
+        hard_values=hard_values or {},
+        follows_autocast=follows_autocast,
+        formula=formula,
+        slack=slack,
+    )
+    return replace(spec, tensors=tuple(_with_domain(spec, param) for param in tensors))
+
+
+def _check_parameter(op: str, parameter: inspect.Parameter) -> None:
+    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        raise DeclarationError(f"{op}: name every parameter; {parameter} is not supported")
+    if parameter.name in RESERVED or parameter.name.startswith("_"):
+        raise DeclarationError(f"{op}: rename {parameter.name!r}; {', '.join(RESERVED)} and _names are reserved")
+
+
+def _union_members(hint: Any) -> tuple[Any, ...]:
+    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+
+
+def _tensor(parameter: inspect.Parameter, members: tuple[Any, ...], domain: Domain | None) -> TensorParam:
+    array = next(member for member in members if hasattr(member, "dim_str"))
+    return TensorParam(
+        name=parameter.name,
+        pattern=shapes.parse(array.dim_str, parameter.name),
+        dtypes=frozenset(array.dtypes) if isinstance(array.dtypes, tuple) else None,
+        dtype_label=array.dtype.__name__.lower(),
+        optional=type(None) in members or parameter.default is None,
+        default=parameter.default,
+        domain=domain,
+    )
+
+
+def _option(op: str, parameter: inspect.Parameter, members: tuple[Any, ...], role: Role | None) -> OptionParam:
+    default, hint = parameter.default, members[0]
+    if hint is None and default is not _EMPTY:
+        hint = type(default)
+    if hint is None or getattr(hint, "__name__", "") == "Tensor":
+        raise DeclarationError(
+            f"{op}: annotate {parameter.name!r}: a tensor like Float[Tensor, '... hidden'], an option with its type"
+        )
+    if role is None:
+        role = _default_role(hint, default, optional=type(None) in members or default is None)
+    return OptionParam(parameter.name, role, default, integer=hint is int)
+
+
+def _default_role(hint: Any, default: Any, optional: bool) -> Role:
+    given = () if default is _EMPTY else (default,)
+    if typing.get_origin(hint) is Literal:
+        return Choice((*typing.get_args(hint), *([None] if optional else [])), closed=True)
+    if hint is bool and not optional:
+        return Choice((False, True), closed=True)
+    if hint is float:
+        usual = default if isinstance(default, int | float) else 0.5
+        probe = 0.1 if abs(usual) < 0.01 else 0.7 * usual
+        return Switch(off=None, on=usual, probe=probe) if optional else Free(probe)
+    if hint is int and isinstance(default, int):
+        return Choice((default, default + 1))
+    return Choice(given)
+
+
+def _default_lengths(tensors: list[TensorParam]) -> list[str]:
+    variadic = list(dict.fromkeys(axis.name for param in tensors for axis in param.pattern if axis.variadic))
+    return variadic or [axis.name for axis in tensors[0].pattern[:-1] if not axis.formula]
+
+
+def _any_last(dims: tuple[str, ...], last: list[str]) -> tuple[str, ...]:
+    """An op over flat tensors has no width of its own, so its length's raggedness is what picks a kernel's path."""
+    return tuple(dim for dim in dims if dim in last)
+
+
+def _broadcast_rules(tensors: list[TensorParam], dims: tuple[str, ...]) -> list[Rule]:
+    def rule(argument: str, dim: str) -> Rule:
+        return Rule(argument, f"{dim} equal to 1 or {dim[1:]}", lambda d: d.get(dim, 1) in (1, d[dim[1:]]))
+
+    marked = [(param.name, axis.name) for param in tensors for axis in param.pattern if axis.name.startswith("#")]
+    return [rule(argument, dim) for argument, dim in marked if dim[1:] in dims]
+
+
+def _returns(hint: Any) -> tuple[shapes.Pattern, ...]:
+    members = typing.get_args(hint) if typing.get_origin(hint) is tuple else (hint,)
+    return tuple(shapes.parse(member.dim_str, "output") for member in members if hasattr(member, "dim_str"))
+
+
+def _with_domain(spec: OpSpec, param: TensorParam) -> TensorParam:
+    if param.domain is not None:
+        return param
+    if param.floating:
+        carries_data = spec.has_length(param) or param.name == spec.tensors[0].name
+        return replace(param, domain=Activation() if carries_data else Parameter())
+    return replace(param, domain=Mask()) if param.dtypes and "bool" in param.dtypes else param

@@ -1,0 +1,229 @@
+"""The cases of an op that are worth checking and timing, most useful first."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from popcorn.declare.case import Case
+from popcorn.declare.options import Choice, Free, Switch
+from popcorn.declare.spec import HUGE, WIDE, Dims, OpSpec, OptionParam, TensorParam
+from popcorn.errors import DeclarationError
+
+# name: (tokens, width). No width but the vocabulary-sized ones fills a power of two, so padding lanes always exist.
+CHECK_SHAPES = {
+    "aligned": (39, 328),
+    "odd": (39, 17),
+    "long": (2115, 136),
+    "broad": (6, 12296),
+    "wide": (3, 102400),
+    "wide-odd": (3, 65537),
+    "widest": (3, 262144),
+    "many": (2**17 + 3, 64),
+}
+GPU_TOKENS = (1, 16, 256, 1024, 4096, 16384)
+GPU_FEW_TOKENS = (16, 1024, 16384)
+CPU_TOKENS = (1, 16, 256, 1024)
+CPU_ELEMENTS = 2**23
+DEFAULT_WIDTHS = (1024, 4096)
+
+
+class Planned(NamedTuple):
+    """A `thorough` case is tried under every hazard. Lower tiers matter more."""
+
+    case: Case
+    tier: int
+    thorough: bool = False
+    timed: bool = False
+
+
+class Precision(NamedTuple):
+    """The dtypes of the first tensor, of the other activations and of the parameters."""
+
+    first: str
+    activations: str
+    parameters: str
+    autocast: str | None = None
+
+
+def _plain(dtype: str, autocast: str | None = None) -> Precision:
+    return Precision(dtype, dtype, dtype, autocast)
+
+
+def plan(spec: OpSpec, device_type: str) -> list[Planned]:
+    """Deterministic, so that a prefix of it is the same subsample every time."""
+    gpu = device_type != "cpu"
+    unique: dict[str, Planned] = {}
+    for item in sorted([*_checks(spec, gpu), *_timings(spec, gpu)], key=lambda item: item.tier):
+        if all(rule.holds(item.case.dims) for rule in spec.rules):
+            unique.setdefault(repr(item.case), item)
+    return list(unique.values())
+
+
+def check_cases(spec: OpSpec, device_type: str) -> list[Planned]:
+    return [item for item in plan(spec, device_type) if item.thorough or not item.timed]
+
+
+def _checks(spec: OpSpec, gpu: bool) -> Iterator[Planned]:
+    main, *others = map(_plain, ("bfloat16", "float32", "float16") if gpu else ("float32", "bfloat16", "float16"))
+    mixed = _mixed(spec, gpu)
+    usual, *unusual = _settings(spec)
+    models_are_wide = any(size > WIDE for model in spec.sizes.models for size in model.values())
+
+    def both(tier: int, shape: str, precision: Precision, setting: dict[str, Any]) -> Iterator[Planned]:
+        if (dims := _check_dims(spec, shape)) is not None:
+            for grad in (False, True):
+                yield Planned(make_case(spec, dims, precision, setting, grad), tier, thorough=True, timed=tier == 0)
+
+    def backward(tier: int, shape: str, precision: Precision) -> Iterator[Planned]:
+        return (item for item in both(tier, shape, precision, usual) if item.case.grad)
+
+    yield from both(0, "aligned", main, usual)
+    yield from both(1, "odd", main, usual)
+    yield from both(1 if models_are_wide else 2, "wide", main, usual)
+    for precision in (*others, *mixed):
+        yield from both(2, "aligned", precision, usual)
+    for setting in unusual:
+        yield from both(2, "aligned", main, setting)
+    for shape in ("long", "broad", "wide-odd", "widest"):
+        yield from backward(2, shape, main)
+    for precision in others:
+        yield from both(3, "odd", precision, usual)
+        yield from backward(3, "long", precision)
+        if not (gpu and models_are_wide):
+            yield from backward(3, "wide", precision)
+        for setting in unusual:
+            yield from both(3, "aligned", precision, setting)
+    if any(param.usually_frozen for param in spec.tensors) and (dims := _check_dims(spec, "aligned")):
+        case = make_case(spec, dims, main, usual, grad=True)
+        everything = tuple(param.name for param in spec.present(case) if param.floating)
+        yield Planned(case._replace(grad=everything), 3, thorough=True)
+    if not gpu:
+        return
+    for shape in ("odd", "wide") if models_are_wide else ():
+        for precision, setting in [*((p, usual) for p in (*others, *mixed)), *((main, s) for s in unusual)]:
+            yield from both(3, shape, precision, setting)
+    for precision in mixed[:1]:
+        for setting in unusual:
+            yield from both(3, "aligned", precision, setting)
+    yield from _gpu_limits(spec, main, usual)
+
+
+def _gpu_limits(spec: OpSpec, precision: Precision, setting: dict[str, Any]) -> Iterator[Planned]:
+    """More rows than a launch grid's second axis holds, and more elements than a 32-bit offset reaches."""
+    if (dims := _check_dims(spec, "many")) is not None:
+        yield Planned(make_case(spec, dims, precision, setting, grad=True), 2)
+    if spec.rows is None or not spec.sizes.models:
+        return
+    sample = make_case(spec, dims_for(spec, 4096, spec.sizes.models[0]), precision, setting, grad=False)
+    tokens = (HUGE * 4096 // max(spec.element_counts(sample)) // 1024 + 1) * 1024
+    for grad in (False, True):
+        yield Planned(make_case(spec, dims_for(spec, tokens, spec.sizes.models[0]), precision, setting, grad), 2)
+
+
+def _timings(spec: OpSpec, gpu: bool) -> Iterator[Planned]:
+    models = list(spec.sizes.models) or [_fixed_dims(spec, width) for width in DEFAULT_WIDTHS]
+    usual = _settings(spec)[0]
+    if gpu:
+        sweeps = [(min(place, 1), model, "bfloat16", GPU_TOKENS) for place, model in enumerate(models)]
+        sweeps += [(2, models[0], "float32", GPU_FEW_TOKENS)]
+    else:
+        small = min(models, key=lambda model: sorted(model.values(), reverse=True))
+        sweeps = [(0, small, "float32", CPU_TOKENS), (2, small, "bfloat16", CPU_TOKENS)]
+    for tier, model, dtype, counts in sweeps:
+        for tokens in counts if spec.lengths else counts[:1]:
+            for grad in (False, True):
+                case = make_case(spec, dims_for(spec, tokens, model), _plain(dtype), usual, grad)
+                if max(spec.element_counts(case)) <= (HUGE if gpu else CPU_ELEMENTS):
+                    yield Planned(case, tier, timed=True)
+
+
+def _mixed(spec: OpSpec, gpu: bool) -> list[Precision]:
+    halves = ("bfloat16", "float16")
+    weights = [Precision(half, half, "float32") for half in halves]
+    if spec.follows_autocast:
+        autocast = [_plain("float32", half) for half in halves]
+        return [*autocast, weights[0]._replace(autocast="bfloat16"), weights[0]]
+    # A bf16 branch beside an fp32 residual stream is what GPU autocast leaves.
+    return [*weights, Precision("bfloat16", "float32", "float32")] if gpu else weights
+
+
+def _settings(spec: OpSpec) -> list[dict[str, Any]]:
+    """The defaults, each change alone, then all changes at once. True or False marks an optional tensor's presence."""
+    values: dict[str, list[Any]] = {option.name: _option_values(spec, option) for option in spec.options}
+    for param in spec.tensors:
+        if param.optional:
+            values[param.name] = [param.default is not None, param.default is None]
+    usual = {name: choices[0] for name, choices in values.items()}
+    alone = [usual | {name: value} for name, choices in values.items() for value in choices[1:]]
+    return [usual, *alone, {name: choices[-1] for name, choices in values.items()}]
+
+
+def _option_values(spec: OpSpec, option: OptionParam) -> list[Any]:
+    given = [] if option.default is inspect.Parameter.empty else [option.default]
+    match option.role:
+        case Free(probe=probe):
+            return given or [probe]
+        case Switch(off=off, on=on):
+            return [on, off] if given and given[0] != off else [off, on]
+        case Choice(values=values) if given or values:
+            return [*given, *(value for value in values if value not in given)]
+    raise DeclarationError(
+        f"{spec.name}: Popcorn cannot guess a value for {option.name!r}. Pass your own inputs, or declare some: "
+        f"register_kernel(options={{{option.name!r}: Choice((...,))}})"
+    )
+
+
+def _check_dims(spec: OpSpec, shape: str) -> Dims | None:
+    tokens, width = CHECK_SHAPES[shape]
+    fixed = spec.sizes.checks.get(shape, _fixed_dims(spec, width))
+    if fixed is None:
+        return None
+    flat = bool(spec.widths) and spec.widths[0] in spec.lengths
+    return dims_for(spec, width if flat else tokens, fixed)
+
+
+def _fixed_dims(spec: OpSpec, width: int) -> Dims:
+    """Only the first width grows, so that a matrix over two widths stays small."""
+    fixed = {name: 3 + 2 * place for place, name in enumerate(spec.dims) if name not in spec.lengths}
+    for place, name in enumerate(name for name in spec.widths if name in fixed):
+        fixed[name] = width if place == 0 else 16 + 8 * place + width % 2
+    return fixed
+
+
+def dims_for(spec: OpSpec, tokens: int, fixed: Dims) -> dict[str, int]:
+    if spec.sizes.lengths is not None:
+        lengths = dict(spec.sizes.lengths(tokens))
+    else:
+        lengths = dict.fromkeys(spec.lengths, 1) | dict.fromkeys(spec.lengths[-1:], tokens)
+        if len(spec.lengths) > 1 and tokens % 3 == 0:
+            lengths |= {spec.lengths[0]: 3, spec.lengths[-1]: tokens // 3}
+    merged = {**_fixed_dims(spec, 64), **lengths, **fixed}
+    return {name: merged.get(name.removeprefix("#"), merged[name]) for name in spec.dims}
+
+
+def make_case(spec: OpSpec, dims: Dims, precision: Precision, setting: dict[str, Any], grad: bool) -> Case:
+    present = [param for param in spec.tensors if not param.optional or setting[param.name]]
+    used = {name for param in present for axis in param.pattern for name in axis.needs()}
+    return Case(
+        dims={name: size for name, size in dims.items() if name in used},
+        dtypes={param.name: _dtype(spec, param, precision) for param in present},
+        options={option.name: setting[option.name] for option in spec.options},
+        grad=tuple(param.name for param in present if grad and param.floating and not param.usually_frozen),
+        autocast=precision.autocast,
+    )
+
+
+def usual_case(spec: OpSpec, dims: Dims, dtype: str, grad: bool) -> Case:
+    """The case with default options and one floating dtype."""
+    return make_case(spec, dims, _plain(dtype), _settings(spec)[0], grad)
+
+
+def _dtype(spec: OpSpec, param: TensorParam, precision: Precision) -> str:
+    if param is spec.tensors[0]:
+        wanted = precision.first
+    else:
+        wanted = precision.activations if spec.has_length(param) and not param.usually_frozen else precision.parameters
+    if param.dtypes is None:
+        return wanted
+    preferred = (wanted, "float32", "bfloat16", "float16", "float64", "int64", "int32", "bool", *sorted(param.dtypes))
+    return next(name for name in preferred if name in param.dtypes)

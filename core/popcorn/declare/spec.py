@@ -1,0 +1,147 @@
+"""The one declaration of an op, from which cases, shape errors and listings derive."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from popcorn.declare.case import Case
+from popcorn.declare.domains import Domain
+from popcorn.declare.options import Choice, Role, Switch
+from popcorn.declare.shapes import Pattern, shape_of, show
+
+Arguments = dict[str, Any]
+Dims = Mapping[str, int]
+
+WIDE = 65536
+HUGE = 2**31
+
+
+class Rule(NamedTuple):
+    """A condition on dims that the shapes alone cannot state."""
+
+    argument: str
+    expected: str
+    holds: Callable[[Dims], bool]
+
+
+@dataclass(frozen=True)
+class TensorParam:
+    name: str
+    pattern: Pattern
+    dtypes: frozenset[str] | None
+    dtype_label: str
+    optional: bool
+    default: Any
+    domain: Domain | None
+
+    @property
+    def floating(self) -> bool:
+        return self.dtypes is None or any("float" in name for name in self.dtypes)
+
+    @property
+    def usually_frozen(self) -> bool:
+        return self.domain is not None and self.domain.usually_frozen
+
+
+@dataclass(frozen=True)
+class OptionParam:
+    name: str
+    role: Role
+    default: Any
+    integer: bool = False
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The sizes at which an op is checked and timed.
+
+    `models` holds real models' fixed dims, the most common first. `lengths` turns a token count into the other dims.
+    `checks` overrides the fixed dims of a check shape, by its name in `plan.CHECK_SHAPES`; None drops that shape.
+    `scratch` names the dims of a temporary that is larger than any argument.
+    """
+
+    models: Sequence[Dims] = ()
+    lengths: Callable[[int], Dims] | None = None
+    checks: Mapping[str, Dims | None] = field(default_factory=dict)
+    scratch: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class OpSpec:
+    """`lengths` are the dims that change from call to call. Slices along `rows` are computed independently."""
+
+    name: str
+    reference: Callable[..., Any]
+    signature: inspect.Signature
+    tensors: tuple[TensorParam, ...]
+    options: tuple[OptionParam, ...]
+    returns: tuple[Pattern, ...]
+    dims: tuple[str, ...]
+    lengths: tuple[str, ...]
+    widths: tuple[str, ...]
+    rows: str | None
+    rules: tuple[Rule, ...]
+    sizes: Sizes
+    hard_values: Mapping[str, Callable[[Arguments], Arguments]]
+    follows_autocast: bool
+    formula: str
+    slack: tuple[float, str] | None
+
+    def call(self, function: Callable[..., Any], arguments: Arguments) -> Any:
+        """Call the reference or an implementation."""
+        positional, keywords = [], {}
+        for name, parameter in self.signature.parameters.items():
+            if parameter.kind is parameter.KEYWORD_ONLY:
+                keywords[name] = arguments[name]
+            else:
+                positional.append(arguments[name])
+        return function(*positional, **keywords)
+
+    def present(self, case: Case) -> list[TensorParam]:
+        return [param for param in self.tensors if param.name in case.dtypes]
+
+    def has_length(self, param: TensorParam) -> bool:
+        return any(not axis.needs().isdisjoint(self.lengths) for axis in param.pattern)
+
+    def tokens(self, dims: Dims) -> int:
+        first = self.tensors[0].pattern
+        return math.prod(dims[name] for name in self.lengths if any(name in axis.needs() for axis in first))
+
+    def element_counts(self, case: Case) -> list[int]:
+        counts = [math.prod(shape_of(param.pattern, case.dims)) for param in self.present(case)]
+        if self.sizes.scratch:
+            counts.append(math.prod(case.dims[name] for name in self.sizes.scratch))
+        return counts
+
+    def kind(self, case: Case) -> str:
+        """What a pass must share with a call, apart from the class of its shape, to admit it."""
+        parts = [f"{name}:{dtype}" for name, dtype in case.dtypes.items()]
+        for option in self.options:
+            value = case.options[option.name]
+            if isinstance(option.role, Choice):
+                parts.append(f"{option.name}={value!r}")
+            elif isinstance(option.role, Switch) and value != option.role.off:
+                parts.append(f"{option.name}=on")
+        if case.autocast:
+            parts.append(f"autocast={case.autocast}")
+        parts += [f"grad({param.name})" for param in self.tensors if param.usually_frozen and param.name in case.grad]
+        return " ".join([*parts, "grad" if case.grad else "no_grad"])
+
+    def shape_class(self, dims: Dims) -> str:
+        """One word a width: kernels take different paths for ragged rows and for rows wider than a block."""
+        return " ".join(_width_class(dims[name]) for name in self.widths if name in dims)
+
+    def describe(self) -> str:
+        shapes = {param.name: show(param.pattern) for param in self.tensors}
+        words = [
+            name + shapes.get(name, "") + ("" if p.default is p.empty else f"={p.default!r}")
+            for name, p in self.signature.parameters.items()
+        ]
+        return f"{self.name}({', '.join(words)})"
+
+
+def _width_class(width: int) -> str:
+    parity = "odd" if width % 2 else "even" if width % 8 else "aligned"
+    return f"wide-{parity}" if width > WIDE else parity

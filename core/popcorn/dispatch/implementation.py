@@ -1,0 +1,154 @@
+"""One way of computing an op: the reference, a backend's adapter, or a user's function."""
+
+import functools
+import importlib
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from popcorn.declare.case import Case
+from popcorn.declare.manifest import Limit, Manifest
+from popcorn.declare.spec import OpSpec
+from popcorn.dispatch import backends
+from popcorn.dispatch.backends import Refusal
+from popcorn.errors import BackendUnavailableError, DeclarationError
+from popcorn.evidence.live_fingerprint import LiveFingerprint
+from popcorn.evidence.record import REFERENCE
+
+
+class Implementation:
+    """A function that is already in memory."""
+
+    manifest: Manifest | None = None
+
+    def __init__(self, name: str, function: Callable[..., Any], limits: Sequence[Limit] = ()) -> None:
+        self.name = name
+        self.limits = tuple(limits)
+        self._function = function
+
+    @property
+    def backend(self) -> str:
+        return self.name.partition(":")[0]
+
+    @property
+    def fingerprint(self) -> str:
+        """Empty for the reference, whose fingerprint every record carries anyway."""
+        return ""
+
+    @property
+    def library(self) -> str:
+        return ""
+
+    def accepts_library(self, version: str) -> bool:
+        return True
+
+    def load(self) -> Callable[..., Any]:
+        return self._function
+
+    def machine_refusal(self, device: torch.device) -> Refusal | None:
+        return None
+
+    def limit_refusals(self, case: Case) -> list[Refusal]:
+        return [Refusal(limit.reason) for limit in self.limits if not limit.allows(case)]
+
+    def refusals(self, case: Case, device: torch.device) -> list[Refusal]:
+        refusal = self.machine_refusal(device)
+        return [refusal] if refusal else self.limit_refusals(case)
+
+
+class Registered(Implementation):
+    def __init__(
+        self, spec: OpSpec, name: str, function: Callable[..., Any], limits: Sequence[Limit], devices: Sequence[str]
+    ) -> None:
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*(:[\w.-]+)?", name):
+            raise DeclarationError(f"{spec.name}.register takes a name like 'mine' or 'mine:v2', got {name!r}")
+        if name == REFERENCE or name in backends.manifests():
+            raise DeclarationError(f"{spec.name}.register: {name!r} is one of Popcorn's backends; choose another name")
+        super().__init__(name, _with_reference_parameters(spec, name, function), limits)
+        self._devices = tuple(devices)
+        self._fingerprint = LiveFingerprint(function)
+
+    @property
+    def fingerprint(self) -> str:
+        return self._fingerprint.value
+
+    def machine_refusal(self, device: torch.device) -> Refusal | None:
+        if self._devices and device.type not in self._devices:
+            return Refusal(f"needs {' or '.join(self._devices)} tensors, not {device.type}", BackendUnavailableError)
+        return None
+
+
+def _with_reference_parameters(spec: OpSpec, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls pass arguments by position; a function that can only take some by name gets a wrapper."""
+    if not callable(function):
+        raise DeclarationError(f"{spec.name}.register({name!r}) takes a function, got {type(function).__name__}")
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        return function
+    names = {parameter: parameter for parameter in spec.signature.parameters}
+    try:
+        landed = spec.call(signature.bind, names).arguments
+        if all(landed[parameter] == parameter for parameter in names if parameter in landed):
+            return function
+    except TypeError:
+        pass
+    try:
+        signature.bind(**names)
+    except TypeError:
+        wanted = ", ".join(names)
+        raise DeclarationError(f"{spec.name}[{name!r}] must take ({wanted}), but it takes {signature}") from None
+    return lambda *args, **kwargs: function(**dict(zip(names, args, strict=False)), **kwargs)
+
+
+class Adapted(Implementation):
+    """Named in a manifest. Its module, and so its library, is imported when it is first chosen."""
+
+    manifest: Manifest
+
+    def __init__(self, manifest: Manifest, name: str, entry: str, limits: Sequence[Limit], spec: OpSpec | None) -> None:
+        self.manifest, self.name, self.limits = manifest, name, (*manifest.limits, *limits)
+        self._module, _, self._attribute = f"{backends.PACKAGE}.{manifest.name}.{entry}".partition(":")
+        self._build_from = spec
+        self._loaded: Callable[..., Any] | None = None
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        from popcorn.evidence.adapter_fingerprint import adapter_fingerprint
+
+        return adapter_fingerprint(f"{self._module}.{self._attribute}")
+
+    @property
+    def library(self) -> str:
+        return backends.library_version(self.manifest.distributions) or ""
+
+    def accepts_library(self, version: str) -> bool:
+        return version == self.library or backends.supports(self.manifest.versions, version)
+
+    def machine_refusal(self, device: torch.device) -> Refusal | None:
+        return backends.install_refusal(self.manifest) or backends.device_refusal(self.manifest, device)
+
+    def load(self) -> Callable[..., Any]:
+        if self._loaded is None:
+            try:
+                entry = getattr(importlib.import_module(self._module), self._attribute)
+            except Exception as error:
+                reason = f"{self.name} fails to import ({type(error).__name__}: {error}): {self.manifest.install}"
+                raise BackendUnavailableError(reason) from error
+            self._loaded = entry if self._build_from is None else entry(self._build_from)
+        return self._loaded
+
+
+def offered(spec: OpSpec, built_in: bool) -> list[Implementation]:
+    found = [Implementation(REFERENCE, spec.reference)]
+    for manifest in backends.manifests().values():
+        for adapter in manifest.adapters:
+            if built_in and adapter.op == spec.name:
+                name = f"{manifest.name}:{adapter.variant}" if adapter.variant else manifest.name
+                found.append(Adapted(manifest, name, adapter.entry, adapter.limits, None))
+        if manifest.any_op:
+            found.append(Adapted(manifest, manifest.name, manifest.any_op, (), spec))
+    return found

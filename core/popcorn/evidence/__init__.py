@@ -1,0 +1,1 @@
+"""Records of runs, their fingerprints, and the files that hold them."""

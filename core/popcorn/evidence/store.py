@@ -1,0 +1,161 @@
+"""A folder of evidence: `records/<op>/*.parquet`, and `cache/<op>.jsonl` derived from them."""
+
+import contextlib
+import importlib.util
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from popcorn.errors import StoreError
+from popcorn.evidence import cache
+from popcorn.evidence.files import write_atomically
+from popcorn.evidence.record import Record, distinct
+
+
+class Store:
+    """Reading never raises: what could not be used is described in `problems`."""
+
+    def __init__(self, root: Path, read_only: bool = False) -> None:
+        self.root = root
+        self.read_only = read_only
+        self.problems: list[str] = []
+
+    def records_folder(self, op: str) -> Path:
+        return self.root / "records" / op
+
+    def cache_path(self, op: str) -> Path:
+        return self.root / "cache" / f"{op}.jsonl"
+
+    def ops(self) -> list[str]:
+        recorded = {path.parent.name for path in self.root.glob("records/*/*.parquet")}
+        return sorted(recorded | {path.stem for path in self.root.glob("cache/*.jsonl")})
+
+    def segment_names(self, op: str) -> list[str]:
+        try:
+            return sorted(name for name in os.listdir(self.records_folder(op)) if _is_segment(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            self._unreadable(self.records_folder(op), error)
+            return []
+
+    def records(self, op: str) -> list[Record]:
+        return self._parse(op, self._contents(op))[0]
+
+    def entries(self, op: str) -> list[cache.Entry]:
+        """From the cache if it matches the records; otherwise from the records, and the cache is rewritten."""
+        contents = self._contents(op)
+        path, may_write = self.cache_path(op), not self.read_only
+        try:
+            entries, sources = cache.decode(path, path.read_bytes())
+            if sources == _checksums(contents):
+                return entries
+        except (FileNotFoundError, NotADirectoryError):
+            if not contents:
+                return []
+        except OSError as error:
+            self._unreadable(path, error)
+        except StoreError as error:
+            self.problems.append(str(error))
+            may_write = may_write and not isinstance(error, cache.NewerCacheError)
+        records, sources = self._parse(op, contents)
+        entries = cache.summarise(records)
+        if may_write:
+            # The cache only saves time, so a folder that cannot take it still works.
+            with contextlib.suppress(OSError):
+                write_atomically(path, cache.encode(entries, sources))
+        return entries
+
+    def expected_cache(self, op: str) -> bytes:
+        records, sources = self._parse(op, self._contents(op))
+        return cache.encode(cache.summarise(records), sources)
+
+    def append(self, records: Iterable[Record]) -> list[Path]:
+        """One new file for each op and environment. Raises StoreError if the folder cannot take it."""
+        from popcorn.evidence import segments
+
+        groups = defaultdict(list)
+        for record in distinct(records):
+            groups[record.op, record.environment].append(record)
+        try:
+            return [segments.write(self.records_folder(op), group) for (op, _), group in groups.items()]
+        except OSError as error:
+            raise StoreError(
+                f"cannot write records under {self.root} ({error.strerror}): make it writable, "
+                "or set POPCORN_CACHE_DIR to a folder that is"
+            ) from error
+
+    def replace(self, old: Iterable[Path], records: Iterable[Record]) -> list[Path]:
+        """Writes first and deletes after, so an interruption leaves duplicates and never a gap."""
+        new = self.append(records)
+        for path in set(old) - set(new):
+            path.unlink(missing_ok=True)
+        return new
+
+    def _contents(self, op: str) -> dict[str, bytes]:
+        contents: dict[str, bytes] = {}
+        names = self.segment_names(op)
+        while True:
+            for name in names:
+                path = self.records_folder(op) / name
+                try:
+                    contents[name] = contents.get(name) or path.read_bytes()
+                except FileNotFoundError:
+                    continue
+                except OSError as error:
+                    self._unreadable(path, error)
+            # A file that vanished was folded into a new one by its writer.
+            listed, names = names, self.segment_names(op)
+            if set(listed) <= set(names):
+                return {name: content for name, content in contents.items() if name in listed}
+
+    def _parse(self, op: str, contents: dict[str, bytes]) -> tuple[list[Record], cache.Sources]:
+        if not contents:
+            return [], {}
+        from popcorn.evidence import segments
+
+        records, readable = [], {}
+        for name, content in contents.items():
+            try:
+                records += segments.read(self.records_folder(op) / name, content)
+                readable[name] = content
+            except StoreError as error:
+                self.problems.append(str(error))
+        return distinct(record for record in records if record.op == op), _checksums(readable)
+
+    def _unreadable(self, path: Path, error: OSError) -> None:
+        self.problems.append(f"{path} cannot be read ({error.strerror}): fix its permissions or delete it")
+
+
+def _is_segment(name: str) -> bool:
+    return name.endswith(".parquet") and not name.startswith(".")
+
+
+def _checksums(contents: dict[str, bytes]) -> cache.Sources:
+    return {name: zlib.crc32(content) for name, content in contents.items()}
+
+
+def switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def local_root() -> str:
+    if chosen := os.environ.get("POPCORN_CACHE_DIR"):
+        return os.path.expanduser(chosen)
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "popcorn")
+
+
+def local_store() -> Store:
+    return Store(Path(local_root()))
+
+
+def shipped_store() -> Store | None:
+    found = None if switched_on("POPCORN_SKIP_REPORTS") else importlib.util.find_spec("popcorn.reports")
+    return Store(Path(found.origin).parent, read_only=True) if found and found.origin else None
+
+
+def all_stores() -> list[Store]:
+    """Local first: its evidence overlays the shipped."""
+    return [store for store in (local_store(), shipped_store()) if store is not None]
