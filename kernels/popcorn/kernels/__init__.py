@@ -1,0 +1,17 @@
+"""Popcorn's ops. `from popcorn.kernels import rms_norm` loads that op alone."""
+
+from popcorn.dispatch.op import Op
+from popcorn.dispatch.registry import KERNELS, built_in_modules
+
+__all__ = list(built_in_modules())
+
+
+def __getattr__(name: str) -> Op:
+    if name not in built_in_modules():
+        raise AttributeError(f"popcorn.kernels has no op {name!r}: it has {', '.join(built_in_modules())}")
+    op = globals()[name] = KERNELS[name]
+    return op
+
+
+def __dir__() -> list[str]:
+    return list(built_in_modules())
