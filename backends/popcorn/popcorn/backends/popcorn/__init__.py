@@ -1,0 +1,25 @@
+"""Popcorn's own Triton kernels."""
+
+from popcorn.declare.manifest import USUAL_FLOATS, Adapter, Manifest
+from popcorn.evidence.environment import TRITON_DISTRIBUTIONS
+
+_OPS_BY_MODULE = {
+    "norm": ("rms_norm", "add_rms_norm", "layer_norm", "rms_norm_gated"),
+    "glu": ("swiglu", "geglu"),
+    "softmax": ("softmax",),
+    "rotary": ("rope", "rotary_embedding"),
+    "loss": ("cross_entropy", "selective_log_softmax"),
+    "linear_loss": ("linear_cross_entropy",),
+}
+
+MANIFEST = Manifest(
+    name="popcorn",
+    distributions=TRITON_DISTRIBUTIONS,
+    versions=">=3.1",
+    devices=("cuda",),
+    install="pip install triton (a CUDA build of torch brings it)",
+    adapters=tuple(Adapter(op, f"{module}:{op}") for module, ops in _OPS_BY_MODULE.items() for op in ops),
+    limits=(USUAL_FLOATS,),
+    min_capability=(8, 0),
+    interpretable=True,
+)
