@@ -123,6 +123,7 @@ def _gpu_limits(spec: OpSpec, precision: Precision, setting: dict[str, Any]) -> 
 def _timings(spec: OpSpec, gpu: bool) -> Iterator[Planned]:
     models = list(spec.sizes.models) or [_fixed_dims(spec, width) for width in DEFAULT_WIDTHS]
     usual = _settings(spec)[0]
+    sweeps: list[tuple[int, Dims, str, tuple[int, ...]]]
     if gpu:
         sweeps = [(min(place, 1), model, "bfloat16", GPU_TOKENS) for place, model in enumerate(models)]
         sweeps += [(2, models[0], "float32", GPU_FEW_TOKENS)]
@@ -213,9 +214,9 @@ def make_case(spec: OpSpec, dims: Dims, precision: Precision, setting: dict[str,
     )
 
 
-def usual_case(spec: OpSpec, dims: Dims, dtype: str, grad: bool) -> Case:
-    """The case with default options and one floating dtype."""
-    return make_case(spec, dims, _plain(dtype), _settings(spec)[0], grad)
+def usual_case(spec: OpSpec, dims: Dims, dtype: str, grad: bool, changes: dict[str, Any] | None = None) -> Case:
+    """The case with one floating dtype, and default options but for `changes`."""
+    return make_case(spec, dims, _plain(dtype), _settings(spec)[0] | (changes or {}), grad)
 
 
 def _dtype(spec: OpSpec, param: TensorParam, precision: Precision) -> str:

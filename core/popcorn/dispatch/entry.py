@@ -71,7 +71,7 @@ def generate_call(spec: OpSpec, router: Router) -> Callable[..., Any]:
         "_any_autocast": torch._C._is_any_autocast_enabled,
         "_autocast_state": _autocast_state,
         "_transformed": torch._C._are_functorch_transforms_active,
-        "_jit_tracing": torch._C._is_tracing,  # type: ignore[attr-defined]
+        "_jit_tracing": torch._C._is_tracing,
         "_forward_ad": forward_ad,
         **{f"_{error.__name__}": error for error in (AttributeError, TypeError, ValueError, RuntimeError, Exception)},
     }

@@ -25,7 +25,9 @@ class Examiner:
     def __init__(self, subject: Subject, ledger: Ledger) -> None:
         self._subject, self._ledger, self._spec = subject, ledger, subject.spec
 
-    def given(self, backend: str | None, case: Case, args: Arguments, device: torch.device, timed: bool) -> list[Record]:
+    def given(
+        self, backend: str | None, case: Case, args: Arguments, device: torch.device, timed: bool
+    ) -> list[Record]:
         if 0 in case.dims.values():
             raise DispatchError(f"{self._spec.name}: nothing to check, because the inputs are empty")
         impls = self._chosen(backend, case, device, timed)
@@ -69,7 +71,9 @@ class Examiner:
                 if record.status != "skip" or item is items[0]:
                     yield record
 
-    def _chosen(self, backend: str | None, case: Case | None, device: torch.device, timed: bool) -> list[Implementation]:
+    def _chosen(
+        self, backend: str | None, case: Case | None, device: torch.device, timed: bool
+    ) -> list[Implementation]:
         def refusals(impl: Implementation) -> list[Refusal]:
             return impl.refusals(case, device) if case else [*filter(None, [impl.machine_refusal(device)])]
 
@@ -104,7 +108,9 @@ class Examiner:
         if dim is None or f"#{dim}" in case.dims:
             return None
         size = case.dims[dim]
-        dims = case.dims | {dim: 67 if size < 32 and spec.tokens(case.dims) < 256 else size // 4 * 2 + 1 + 2 * (size < 2)}
+        dims = case.dims | {
+            dim: 67 if size < 32 and spec.tokens(case.dims) < 256 else size // 4 * 2 + 1 + 2 * (size < 2)
+        }
         return case._replace(dims=dims) if all(rule.holds(dims) for rule in spec.rules) else None
 
     def _stored(self, records: list[Record]) -> list[Record]:

@@ -30,7 +30,9 @@ class Explanation:
 
     def _outcome(self, candidate: Candidate) -> str:
         winner = next((each for each in self.candidates if each.impl.name == self.backend), None)
-        relative = "the reference" if candidate.impl.name == REFERENCE else f"{candidate.cost:.2f}x the reference's cost"
+        relative = (
+            "the reference" if candidate.impl.name == REFERENCE else f"{candidate.cost:.2f}x the reference's cost"
+        )
         if candidate.objection:
             return f"{'forced' if candidate is winner else 'out'}: {candidate.objection}"
         if candidate is winner:

@@ -94,17 +94,14 @@ class Op:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], backend: str | None, device: Device | None, timed: bool
     ) -> list[Record]:
         router = self._router
-        records: list[Record]
         if not args and not kwargs:
             chosen = default_device() if device is None else _usable(device)
-            records = router.measure(lambda: router.examiner.own(backend, chosen, timed))
-            return records
+            return router.measure(lambda: router.examiner.own(backend, chosen, timed))
         arguments = name_arguments(self.spec, args, kwargs)
         case, found = router.bind_for_measuring(arguments)
         if device is not None and torch.device(device).type != found.type:
             raise ArgumentError(f"{self.name}: argument 'device': expected {found}, like the inputs, got {device}")
-        records = router.measure(lambda: router.examiner.given(backend, case, arguments, found, timed))
-        return records
+        return router.measure(lambda: router.examiner.given(backend, case, arguments, found, timed))
 
     def __reduce__(self) -> tuple[Any, ...]:
         from popcorn.dispatch.registry import find

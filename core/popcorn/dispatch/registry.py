@@ -18,7 +18,7 @@ _loaded: dict[str, Op] = {}
 @functools.cache
 def built_in_modules() -> dict[str, str]:
     found = importlib.util.find_spec(_PACKAGE)
-    modules = {}
+    modules: dict[str, str] = {}
     for folder in (found.submodule_search_locations if found else None) or ():
         for family in os.scandir(folder):
             if family.is_dir() and not family.name.startswith("_"):

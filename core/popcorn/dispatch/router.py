@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ from popcorn.evidence.environment import environment_of
 from popcorn.evidence.record import REFERENCE
 from popcorn.evidence.store import switched_on
 from popcorn.measure.faults import describe, is_out_of_memory, is_sticky
+
+Result = TypeVar("Result")
 
 MOST_DECISIONS = 4096
 SECONDS_BETWEEN_LOOKS = 0.5
@@ -67,7 +69,7 @@ class Router:
         self.chooser.forget()
         self.decisions.clear()
 
-    def measure(self, work: Callable[[], Any]) -> Any:
+    def measure(self, work: Callable[[], Result]) -> Result:
         """Runs the examiner, one thread at a time, and lets the next call see what it stored."""
         with self._lock:
             self.look()
@@ -151,7 +153,7 @@ class Router:
                 return "meta, nested and sparse tensors"
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             return "calls under torch.func or forward-mode differentiation"
-        return "calls under torch.jit.trace" if torch.jit.is_tracing() else None
+        return "calls under torch.jit.trace" if torch._C._is_tracing() else None
 
     def _reference_only(self, obstacle: str, arguments: Arguments, forced: str | None) -> Any:
         if forced not in (None, REFERENCE):

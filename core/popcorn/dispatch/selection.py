@@ -90,7 +90,9 @@ def recorded_failure(call: Call, evidence: list[Evidence]) -> str | None:
         if entry.breach:
             return f"breaks the op's contract: {entry.reason}"
         reach = call.verdict_distance(entry)
-        if not any(each.remoteness <= failure.remoteness and call.verdict_distance(each.entry) < reach for each in rivals):
+        if not any(
+            each.remoteness <= failure.remoteness and call.verdict_distance(each.entry) < reach for each in rivals
+        ):
             where = Case(entry.dims, {}, {}).size_label()
             return f"{entry.status} at the nearest case ({where}): {entry.reason}"
     return None

@@ -177,7 +177,7 @@ def _functions_by_line(source: str) -> dict[int, list[ast.AST]]:
         elif isinstance(node, ast.FunctionDef):
             kept = copy.copy(node)
             kept.decorator_list = [d for d in node.decorator_list if "register" not in ast.unparse(d).partition("(")[0]]
-            found.setdefault(min(n.lineno for n in (node, *node.decorator_list)), []).append(kept)
+            found.setdefault(min([node.lineno, *(d.lineno for d in node.decorator_list)]), []).append(kept)
     return found
 
 

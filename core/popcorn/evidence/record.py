@@ -131,7 +131,18 @@ class Record:
         )
 
 
-_PLAIN_FIELDS = ("op", "impl", "kind", "library", "created_ns", "status", "reason", "thorough", "breach", "first_call_s")
+_PLAIN_FIELDS = (
+    "op",
+    "impl",
+    "kind",
+    "library",
+    "created_ns",
+    "status",
+    "reason",
+    "thorough",
+    "breach",
+    "first_call_s",
+)
 
 
 def distinct(records: Iterable[Record]) -> list[Record]:

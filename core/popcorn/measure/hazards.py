@@ -99,7 +99,9 @@ def _incoming_gradients(base: Trial, outputs: int) -> Iterator[Trial]:
     scaled: dict[str, Upstream] = {
         "the incoming gradient is weighted by row": _weighted,
         "the loss is scaled up": lambda gradient, _: gradient * (64 if gradient.dtype == torch.float16 else 2**15),
-        "the loss is scaled down": lambda gradient, _: gradient * 2.0 ** (-4 if gradient.dtype == torch.float16 else -12),
+        "the loss is scaled down": lambda gradient, _: (
+            gradient * 2.0 ** (-4 if gradient.dtype == torch.float16 else -12)
+        ),
     }
     scaled |= {f"only output {used} is used": only(used) for used in range(outputs) if outputs > 1}
     for name, upstream in scaled.items():
@@ -115,7 +117,7 @@ def _frozen_inputs(spec: OpSpec, case: Case, base: Trial) -> Iterator[Trial]:
 
 
 def _options(spec: OpSpec, case: Case, base: Trial) -> Iterator[Trial]:
-    changed = {}
+    changed: Arguments = {}
     for option in spec.options:
         role, value = option.role, case.options[option.name]
         if not isinstance(role, Choice) and not (isinstance(role, Switch) and value == role.off):

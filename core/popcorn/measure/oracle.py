@@ -15,7 +15,16 @@ from popcorn.measure.deviation import Errors
 from popcorn.measure.faults import describe, is_out_of_memory, is_sticky
 from popcorn.measure.probe import Probe
 from popcorn.measure.run import Run, aliases
-from popcorn.measure.trial import Breach, Mismatch, Trial, Unjudgeable, as_outputs, gradient_name, output_name, random_like
+from popcorn.measure.trial import (
+    Breach,
+    Mismatch,
+    Trial,
+    Unjudgeable,
+    as_outputs,
+    gradient_name,
+    output_name,
+    random_like,
+)
 
 Results = dict[str, Tensor | None]
 Gradients = Sequence[Tensor | None]
@@ -139,7 +148,9 @@ class Oracle:
         if used:
             leaves = [tensors[name] for name in self.trial.trainable]
             with _blaming_the_reference():
-                gradients = torch.autograd.grad([outputs[at] for at in used], leaves, [*used.values()], allow_unused=True)
+                gradients = torch.autograd.grad(
+                    [outputs[at] for at in used], leaves, [*used.values()], allow_unused=True
+                )
             results |= zip(map(gradient_name, self.trial.trainable), gradients, strict=True)
         return results
 

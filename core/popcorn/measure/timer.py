@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -28,21 +29,21 @@ class Step:
         private = {name: v.detach().clone() if isinstance(v, Tensor) else v for name, v in arguments.items()}
         self.leaves = [private[name].requires_grad_() for name in case.grad]
         self.device = private[spec.tensors[0].name].device
-        self._args, self._kwargs = spec.call(lambda *args, **kwargs: (args, kwargs), private)
+        self.args, self._kwargs = spec.call(lambda *args, **kwargs: (args, kwargs), private)
         self._function, self._autocast = function, case.autocast
         outputs = self._differentiable(self.forward())
-        self._upstream = [random_like(output, seed) for seed, output in enumerate(outputs)]
+        self.upstream = [random_like(output, seed) for seed, output in enumerate(outputs)]
 
     def forward(self) -> Any:
         if self._autocast is None:
-            return self._function(*self._args, **self._kwargs)
+            return self._function(*self.args, **self._kwargs)
         with autocast(self.device, self._autocast):
-            return self._function(*self._args, **self._kwargs)
+            return self._function(*self.args, **self._kwargs)
 
     def __call__(self) -> None:
         result = self.forward()
-        if self._upstream:
-            torch.autograd.grad(self._differentiable(result), self.leaves, self._upstream, allow_unused=True)
+        if self.upstream:
+            torch.autograd.grad(self._differentiable(result), self.leaves, self.upstream, allow_unused=True)
 
     @staticmethod
     def _differentiable(result: Any) -> list[Tensor]:
@@ -107,7 +108,7 @@ def _behind_blocker(step: Step, repeats: int, seconds: float) -> tuple[list[floa
         if marks[0].query():
             return None
     torch.cuda.synchronize()
-    return hosts, [start.elapsed_time(end) / 1e3 for start, end in zip(marks, marks[1:], strict=False)]
+    return hosts, [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(marks)]
 
 
 def _walls(step: Step, finish: Callable[[], None], repeats: int) -> list[float]:

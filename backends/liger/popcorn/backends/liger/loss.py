@@ -44,7 +44,13 @@ class _TokenLosses(torch.autograd.Function):
 class _LinearLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, training: bool, options: dict[str, Any]
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        training: bool,
+        options: dict[str, Any],
     ) -> Any:
         dtype = product_dtype(x, weight)
         ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (x, weight, bias)]
@@ -67,12 +73,22 @@ class _LinearLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order()
         parts = zip(ctx.saved_tensors, ctx.dtypes, ctx.needs_input_grad, strict=False)
-        return *(_scaled(g, upstream.view(1), dtype) if needed else None for g, dtype, needed in parts), None, None, None
+        return (
+            *(_scaled(g, upstream.view(1), dtype) if needed else None for g, dtype, needed in parts),
+            None,
+            None,
+            None,
+        )
 
 
 def _options(ignore_index: int, label_smoothing: float, reduction: str, softcap: float | None) -> dict[str, Any]:
     cap = None if softcap is None else float(softcap)
-    return {"ignore_index": ignore_index, "label_smoothing": float(label_smoothing), "reduction": reduction, "softcap": cap}
+    return {
+        "ignore_index": ignore_index,
+        "label_smoothing": float(label_smoothing),
+        "reduction": reduction,
+        "softcap": cap,
+    }
 
 
 @library_call

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from popcorn.backends.popcorn.language import INTERPRETED
 from popcorn.backends.popcorn.rows import covering_block
 
 
@@ -24,6 +25,11 @@ class Tile(NamedTuple):
 
 def _by_block(*tiles: Tile) -> dict[int, Tile]:
     return {tile.block: tile for tile in tiles}
+
+
+def _or_coarse(tile: Tile, block: int = 2**15, rows: int = 1) -> Tile:
+    """Triton's interpreter pays by the program and not by the element."""
+    return Tile(block, rows) if INTERPRETED.value else tile
 
 
 NORM_FORWARD = _by_block(
@@ -60,16 +66,16 @@ SOFTMAX = _by_block(
 )
 SOFTMAX_BACKWARD = dict(SOFTMAX)
 WIDE_ROW = Tile(4096, 1, 8, 1, 2)
-PARTIAL_SUMS = Tile(32, 128, 8)
-GLU_FORWARD = Tile(1024, warps=4)
-GLU_BACKWARD = Tile(1024, warps=4)
+PARTIAL_SUMS = _or_coarse(Tile(32, 128, 8), 4096, 4)
+GLU_FORWARD = _or_coarse(Tile(1024, warps=4))
+GLU_BACKWARD = _or_coarse(Tile(1024, warps=4))
 ROTARY = Tile(1024, warps=4)
 LOSS_FORWARD = Tile(4096, warps=8)
 LOSS_FEW_ROWS = 512
 LOSS_FORWARD_FEW_ROWS = Tile(32768, warps=32)
-LOSS_BACKWARD = Tile(4096, warps=8)
+LOSS_BACKWARD = _or_coarse(Tile(4096, warps=8))
 LOSS_IN_PLACE = Tile(16384, warps=32)
-RESCALE = Tile(4096, warps=8, per_sm=16)
+RESCALE = _or_coarse(Tile(4096, warps=8, per_sm=16))
 
 
 def tile_for(table: dict[int, Tile], width: int) -> Tile:

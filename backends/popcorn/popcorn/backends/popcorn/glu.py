@@ -15,8 +15,6 @@ from popcorn.kernels._adapting import refuse_second_order
 
 _LINEAR = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi)
 _CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
-# The interpreter pays by the program, not by the element.
-_INTERPRETED_TILE = configs.Tile(2**15)
 
 
 @triton.jit
@@ -94,7 +92,7 @@ def _strided(tensors: tuple[Tensor, ...], block: int) -> tuple[int, tuple[Tensor
 
 
 def _forward(a: Tensor, b: Tensor, gelu: bool) -> Tensor:
-    block, _, warps, _, _ = configs.GLU_FORWARD if a.is_cuda else _INTERPRETED_TILE
+    block, _, warps, _, _ = configs.GLU_FORWARD
     flat = a.is_contiguous() and b.is_contiguous()
     y = torch.empty_like(a) if flat and a.dtype is b.dtype else fresh_like(a, torch.promote_types(a.dtype, b.dtype))
     if flat:
@@ -119,7 +117,7 @@ class _Gate(torch.autograd.Function):
         a, b = ctx.saved_tensors
         da = fresh_like(a) if ctx.needs_input_grad[0] else None
         db = fresh_like(b) if ctx.needs_input_grad[1] else None
-        block, _, warps, _, _ = configs.GLU_BACKWARD if a.is_cuda else _INTERPRETED_TILE
+        block, _, warps, _, _ = configs.GLU_BACKWARD
         if a.is_contiguous() and b.is_contiguous() and dy.is_contiguous():
             count = a.numel()
             backward.launch(-(-count // block), warps, a, b, dy, da, db, 0, 0, 0, count, ctx.gelu, True, block)

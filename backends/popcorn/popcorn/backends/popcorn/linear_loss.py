@@ -54,7 +54,13 @@ class _Pass:
     """One sweep over the chunks. `needed` is for x, the weight and the bias."""
 
     def __init__(
-        self, x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, setting: _Setting, needed: tuple[bool, ...]
+        self,
+        x: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        bias: Tensor | None,
+        setting: _Setting,
+        needed: tuple[bool, ...],
     ) -> None:
         self.setting, self.needed = setting, needed
         self.labels = labels.reshape(-1).contiguous()
@@ -121,7 +127,7 @@ class _Pass:
         return logits.copy_(self.bias).addmm_(x, self.weight.T)
 
     def _replace_by_gradient(self, logits: Tensor, chunk: slice, factor: Tensor) -> None:
-        warps, block = fitted(configs.LOSS_IN_PLACE, self.vocab, logits.is_cuda)
+        warps, block = fitted(configs.LOSS_IN_PLACE, self.vocab)
         scoring = self.setting.scoring
         loss_kernels.forward_and_gradient.launch(
             len(logits), warps, logits, self.labels[chunk], self.losses[chunk], factor,

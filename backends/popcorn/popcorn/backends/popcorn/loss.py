@@ -25,9 +25,9 @@ class Scoring(NamedTuple):
         return Scoring(float(smoothing), 1.0 / cap, cap, softcap is not None)
 
 
-def fitted(tile: Tile, vocab: int, on_gpu: bool) -> tuple[int, int]:
-    """Warps and block, shrunk for a small vocabulary. The interpreter pays by the block, so it gets large ones."""
-    block = min(tile.block if on_gpu else 2**16, max(covering_block(vocab), 1024))
+def fitted(tile: Tile, vocab: int) -> tuple[int, int]:
+    """Warps and block, shrunk for a small vocabulary."""
+    block = min(tile.block, max(covering_block(vocab), 1024))
     return min(tile.warps, block // 256), block
 
 
@@ -45,7 +45,7 @@ def row_losses(
     vocab = logits.shape[-1]
     rows = logits.numel() // (vocab or 1)
     tile = configs.LOSS_FORWARD if rows >= configs.LOSS_FEW_ROWS else configs.LOSS_FORWARD_FEW_ROWS
-    warps, block = fitted(tile, vocab, logits.is_cuda)
+    warps, block = fitted(tile, vocab)
     loss_kernels.forward.launch(
         rows, warps, logits, labels, mask, losses, stats,
         stride, vocab, ignored, response or 0, *scoring, scoring.smoothing != 0, response is not None, block,
@@ -98,7 +98,7 @@ class _Loss(torch.autograd.Function):
         gradient = fresh_like(logits)
         vocab = logits.shape[-1]
         logits, stride = _aligned_rows(logits)
-        warps, block = fitted(configs.LOSS_BACKWARD, vocab, logits.is_cuda)
+        warps, block = fitted(configs.LOSS_BACKWARD, vocab)
         loss_kernels.backward.launch(
             stats.numel() // 2 * -(-vocab // block), warps, logits, labels, mask, stats, upstream.contiguous(), share,
             gradient, stride, vocab, ignored, response or 0, int(reduction == "none"), *scoring, response is not None,
@@ -116,7 +116,9 @@ def _run(logits: Tensor, labels: Tensor, mask: Tensor | None, setting: _Setting)
 def cross_entropy(
     logits: Tensor, labels: Tensor, ignore_index: int, label_smoothing: float, reduction: str, softcap: float | None
 ) -> Any:
-    return _run(logits, labels, None, _Setting(int(ignore_index), None, reduction, Scoring.of(label_smoothing, softcap)))
+    return _run(
+        logits, labels, None, _Setting(int(ignore_index), None, reduction, Scoring.of(label_smoothing, softcap))
+    )
 
 
 def selective_log_softmax(logits: Tensor, input_ids: Tensor, temperature: float, mask: Tensor | None) -> Any:

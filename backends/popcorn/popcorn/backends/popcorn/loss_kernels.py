@@ -78,10 +78,11 @@ def _row_loss(
     edge_scores = _scores(logits_ptr + start + edge, on_edge, scale, cap, CAPPED)
 
     # Each thread keeps a running maximum of its own, so the loop has no barrier.
-    offsets = tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
-    peaks = tl.full((BLOCK // 8,), LOWEST, tl.float32)
-    sums = tl.zeros((BLOCK // 8,), tl.float32)
-    spread = tl.zeros((BLOCK // 8,), tl.float32)
+    VECTOR: tl.constexpr = 128 // logits_ptr.dtype.element_ty.primitive_bitwidth
+    offsets = tl.arange(0, BLOCK // VECTOR)[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
+    peaks = tl.full((BLOCK // VECTOR,), LOWEST, tl.float32)
+    sums = tl.zeros((BLOCK // VECTOR,), tl.float32)
+    spread = tl.zeros((BLOCK // VECTOR,), tl.float32)
     body = _body(logits_ptr, start) + offsets
     for at in steps(0, length, BLOCK):
         inside = offsets < length - at
@@ -124,7 +125,7 @@ def _write_gradient(
     wanted = tl.where(is_label, 1.0 - smoothing + smoothing / vocab, smoothing / vocab)
     gradient = (tl.exp2((scores - peak) * LOG2_E - log_total) - wanted) * (factor * scale)
     if CAPPED:
-        gradient *= cap - scores * scores * (1.0 / cap)
+        gradient *= (cap - scores) * (cap + scores) * (1.0 / cap)
     write(target, tl.where(counts, gradient, 0.0), mask)
 
 

@@ -36,7 +36,14 @@ def backward_tile(width: int, fused: bool, element_size: int, device: int) -> tu
 
 
 def _forward(
-    x: Tensor, other: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, offset: float, mode: int, keep: bool
+    x: Tensor,
+    other: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    offset: float,
+    mode: int,
+    keep: bool,
 ) -> tuple[Tensor, Any, Any]:
     """The result, the sum under ADDED, and with `keep` the rows' statistics."""
     width = weight.numel()
@@ -70,9 +77,10 @@ def _backward(
 ) -> tuple[Tensor | None, ...]:
     """`needed` and the result are for the input, the gate, the weight and the bias."""
     x, weight, bias, stats = saved
-    dx, dgate, dweight, dbias = (
-        fresh_like(like) if wanted else None for wanted, like in zip(needed, (x, other, weight, bias), strict=True)
-    )
+    dx = fresh_like(x) if needed[0] else None
+    dgate = fresh_like(other) if needed[1] and other is not None else None
+    dweight = fresh_like(weight) if needed[2] else None
+    dbias = fresh_like(bias) if needed[3] else None
     width = weight.numel()
     rows = x.numel() // (width or 1)
     element_size = max(x.element_size(), 0 if other is None else other.element_size())
@@ -97,8 +105,10 @@ def _backward(
         *sizes, groups, offset, mode, needed[2], needed[3], tile.rows, tile.block, tile.stages,
     )  # fmt: skip
     if partial is not None:
-        block, tile_rows, warps, _, _ = configs.PARTIAL_SUMS if x.is_cuda else Tile(4096, 4)
-        norm_kernels.sum_partials.launch(-(-width // block), warps, partial, dweight, dbias, width, groups, tile_rows, block)
+        block, tile_rows, warps, _, _ = configs.PARTIAL_SUMS
+        norm_kernels.sum_partials.launch(
+            -(-width // block), warps, partial, dweight, dbias, width, groups, tile_rows, block
+        )
     return dx, dgate, dweight, dbias
 
 
@@ -121,7 +131,9 @@ class _Norm(torch.autograd.Function):
 
 class _AddNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float
+    ) -> tuple[Tensor, Tensor]:
         y, total, stats = _forward(x, residual, weight, None, eps, offset, ADDED, True)
         ctx.save_for_backward(total, weight, None, stats)
         ctx.set_materialize_grads(False)

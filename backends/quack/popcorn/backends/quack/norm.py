@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from quack.rmsnorm import layernorm_bwd, layernorm_fwd, rmsnorm
 from torch import Tensor
 
 from popcorn.backends.quack.gradients import guarded
 from popcorn.kernels._adapting import dense, library_call, needs_grad, refuse_second_order
+from quack.rmsnorm import layernorm_bwd, layernorm_fwd, rmsnorm
 
 
 @library_call

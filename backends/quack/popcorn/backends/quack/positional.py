@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from quack.rotary import apply_rotary_emb
 from torch import Tensor
 
 from popcorn.backends.quack.gradients import guarded
 from popcorn.kernels._adapting import dense, library_call
+from quack.rotary import apply_rotary_emb
 
 
 @library_call

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import quack
 from torch import Tensor
 
+import quack
 from popcorn.backends.quack.gradients import guarded
 from popcorn.kernels._adapting import dense, library_call
 

@@ -1,0 +1,204 @@
+"""Measures launch configurations for the first-party kernels on this GPU, and prints the best for `configs.py`.
+
+python backends/popcorn/tune.py [TABLE ...]
+"""
+
+import itertools
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from popcorn.backends.popcorn import configs, glu, linear_loss, loss, norm, rotary, softmax
+from popcorn.backends.popcorn.configs import Tile
+from popcorn.backends.popcorn.rows import covering_block
+
+ELEMENTS = 2**26
+WIDTHS = (128, 256, 512, 768, 2048, 2880, 4096, 5120, 8192, 16384)
+VOCABULARIES = (32000, 50257, 128256, 262144)
+
+# A call to time, and how many bytes it must move.
+Work = tuple[Callable[[], Any], int]
+
+
+class Search(NamedTuple):
+    """`workloads` builds, for a number of elements, the calls whose summed time ranks the `tiles`."""
+
+    table: str
+    block: int | None
+    tiles: list[Tile]
+    workloads: Callable[[int], list[Work]]
+
+
+class _Context:
+    """Stands in for autograd's, so that a backward is timed with no engine around it."""
+
+    needs_input_grad = (True,) * 4
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = tensors
+
+
+def _values(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def _backward(function: Any, passes: int, x: Tensor, *rest: Any) -> Work:
+    context = _Context()
+    upstream = torch.randn_like(function.forward(context, x, *rest))
+    return lambda: function.backward(context, upstream), passes * x.nbytes
+
+
+def _row_work(table: str, width: int, elements: int) -> list[Work]:
+    x, other, weight = _values(elements // width, width), _values(elements // width, width), _values(width)
+    if table == "NORM_FORWARD":
+        return [
+            (lambda: norm.rms_norm(x, weight, None, 1e-6), 2 * x.nbytes),
+            (lambda: norm.layer_norm(x, weight, weight, 1e-6), 2 * x.nbytes),
+            (lambda: norm.add_rms_norm(x, other, weight, 1e-6, 0.0), 4 * x.nbytes),
+            (lambda: norm.rms_norm_gated(x, other, weight, None, "swish", 1e-6), 3 * x.nbytes),
+        ]
+    if table == "SOFTMAX":
+        return [(lambda: softmax.softmax(x), 2 * x.nbytes)]
+    if table == "SOFTMAX_BACKWARD":
+        return [_backward(softmax._Softmax, 3, x)]
+    stats, dy = torch.ones(2 * len(x), device="cuda"), torch.randn_like(x)
+
+    def backward(mode: int, second: Tensor | None, passes: int) -> Work:
+        needed = (True, mode > norm.ADDED, True, mode == norm.CENTRED)
+        return lambda: norm._backward(dy, second, (x, weight, weight, stats), 0.0, mode, needed), passes * x.nbytes
+
+    if table == "FUSED_NORM_BACKWARD":
+        return [backward(norm.ADDED, other, 4), backward(norm.GATED["swish"], other, 5)]
+    return [backward(norm.RMS, None, 3), backward(norm.CENTRED, None, 3)]
+
+
+def _row_searches() -> Iterator[Search]:
+    for table in ("NORM_FORWARD", "NORM_BACKWARD", "FUSED_NORM_BACKWARD", "SOFTMAX", "SOFTMAX_BACKWARD"):
+        persistent = table.endswith("NORM_BACKWARD")
+        everything = (*WIDTHS, 32000) if "SOFTMAX" in table else WIDTHS[: -1 if persistent else None]
+        for block, group in itertools.groupby(everything, covering_block):
+            shapes = itertools.product(
+                (4, 8, 16) if persistent else (2, 4, 8, 16, 32), (8, 16, 32, 64)[: 4 - persistent]
+            )
+            tiles = [Tile(block, 32 * w * each // block, w) for w, each in shapes if block <= 32 * w * each]
+            tiles = [tile for tile in tiles if tile.rows * block <= max(block, 4096 * (1 + persistent))]
+            if persistent:
+                depths = list(itertools.product((1, 3, 4), (1, 2, 3, 4, 6)))
+                tiles = [t._replace(stages=s, per_sm=p) for t in tiles for s, p in depths if t.warps * p <= 32]
+
+            def workloads(elements: int, table: str = table, widths: tuple[int, ...] = tuple(group)) -> list[Work]:
+                return [work for width in widths for work in _row_work(table, width, elements)]
+
+            yield Search(table, block, tiles, workloads)
+
+
+def _gate_work(table: str, elements: int) -> list[Work]:
+    a, b = _values(2 * elements), _values(2 * elements)
+    if table == "GLU_BACKWARD":
+        return [_backward(glu._Gate, 5, a, b, gelu) for gelu in (False, True)]
+    return [(lambda: glu.swiglu(a, b), 3 * a.nbytes), (lambda: glu.geglu(a, b), 3 * a.nbytes)]
+
+
+def _rotary_work(elements: int) -> list[Work]:
+    seq = elements // 2**14
+    q, k, table = _values(4, 32, seq, 128), _values(4, 8, seq, 128), _values(1, seq, 128)
+    x, halves = _values(4, seq, 32, 128), _values(seq, 64)
+    token_major = (x.transpose(1, 2), _values(4, seq, 8, 128).transpose(1, 2))
+    return [
+        (lambda: rotary.rope(q, k, table, table), 2 * (q.nbytes + k.nbytes)),
+        (lambda: rotary.rope(*token_major, table, table), 2 * (q.nbytes + k.nbytes)),
+        (lambda: rotary.rotary_embedding(x, halves, halves, False), 2 * x.nbytes),
+        (lambda: rotary.rotary_embedding(x, halves, halves, True), 2 * x.nbytes),
+    ]
+
+
+def _loss_work(table: str, vocab: int, elements: int) -> Work:
+    rows = max(configs.LOSS_FEW_ROWS, (4 if table == "LOSS_IN_PLACE" else 8) * elements // vocab)
+    labels = torch.randint(vocab, (rows,), device="cuda")
+    scoring = loss.Scoring.of(0.0, None)
+    if table == "LOSS_IN_PLACE":
+        setting = linear_loss._Setting(-100, True, scoring, torch.bfloat16)
+        sweep = linear_loss._Pass(_values(rows, 8), _values(vocab, 8), labels, None, setting, (True,) * 3)
+        chunk, factor = sweep.chunks[0], torch.ones((), device="cuda")
+        return lambda: sweep._replace_by_gradient(sweep.buffer, chunk, factor), 2 * sweep.buffer.normal_().nbytes
+    logits = _values(rows, vocab)
+    if table == "LOSS_BACKWARD":
+        return _backward(loss._Loss, 2, logits, labels, None, loss._Setting(-100, None, "mean", scoring))
+    return lambda: loss.cross_entropy(logits, labels, -100, 0.0, "mean", None), logits.nbytes
+
+
+def searches() -> list[Search]:
+    def flat(blocks: tuple[int, ...]) -> list[Tile]:
+        return [Tile(block, 1, w) for block in blocks for w in (2, 4, 8, 16, 32) if 8 <= block // (32 * w) <= 64]
+
+    def gates(table: str) -> Search:
+        return Search(table, None, flat((1024, 2048, 4096, 8192)), lambda count: _gate_work(table, count))
+
+    def losses(table: str) -> Search:
+        tiles = flat((2048, 4096, 8192, 16384, 32768))
+        return Search(table, None, tiles, lambda count: [_loss_work(table, size, count) for size in VOCABULARIES])
+
+    every = [*_row_searches(), gates("GLU_FORWARD"), gates("GLU_BACKWARD")]
+    every += [Search("ROTARY", None, flat((512, 1024, 2048)), _rotary_work)]
+    every += [losses(table) for table in ("LOSS_FORWARD", "LOSS_BACKWARD", "LOSS_IN_PLACE")]
+    return [search for search in every if len(sys.argv) == 1 or search.table in sys.argv]
+
+
+def _apply(search: Search, tile: Tile) -> None:
+    if search.block is None:
+        setattr(configs, search.table, tile)
+    else:
+        getattr(configs, search.table)[search.block] = tile
+    for cached in (norm.forward_tile, norm.backward_tile, rotary.tile):
+        cached.cache_clear()
+
+
+def _compile(job: tuple[int, Tile]) -> None:
+    """Fills Triton's cache on disk, which the timing process then reads."""
+    search = searches()[job[0]]
+    _apply(search, job[1])
+    with torch.no_grad():
+        for call, _ in search.workloads(2**18):
+            call()
+
+
+def _milliseconds(call: Callable[[], Any], repeats: int = 6) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    call()
+    call()
+    start.record()
+    for _ in range(repeats):
+        call()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end) / repeats)
+
+
+@torch.no_grad()
+def main() -> None:
+    jobs = [(at, tile) for at, search in enumerate(searches()) for tile in search.tiles if tile.per_sm == 1]
+    with multiprocessing.get_context("spawn").Pool(min(16, os.cpu_count() or 1)) as pool:
+        pool.map(_compile, jobs, chunksize=1)
+    source = _values(2**29)
+    target = torch.empty_like(source)
+    rate = 2 * source.nbytes / _milliseconds(lambda: target.copy_(source))
+    print(f"{torch.cuda.get_device_name()}: copies at {rate / 1e9:.2f} TB/s. Figures are times over that floor.")
+    for search in searches():
+        workloads, results = search.workloads(ELEMENTS), []
+        for tile in search.tiles:
+            _apply(search, tile)
+            results.append(([_milliseconds(call) * rate / moved for call, moved in workloads], tile))
+        ranked = sorted(results, key=lambda result: sum(result[0]))
+        _apply(search, ranked[0][1])
+        print(search.table, flush=True)
+        for ratios, tile in ranked[:4]:
+            print(f"    Tile{tuple(tile)}", *(f"{ratio:.3f}" for ratio in ratios))
+
+
+if __name__ == "__main__":
+    main()

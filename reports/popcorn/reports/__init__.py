@@ -1,0 +1,1 @@
+"""The shipped records, and the dispatch cache merged from them."""

@@ -1,0 +1,5 @@
+import sys
+
+from popcorn.bench.cli import main
+
+sys.exit(main())

@@ -1,0 +1,149 @@
+"""`popcorn fill`: measures what this machine has no record of."""
+
+import argparse
+import contextlib
+import math
+import os
+import signal
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from popcorn.bench import agenda
+from popcorn.bench.crew import Crew, Outcome
+from popcorn.bench.lookup import device_named, ops_named, split_names
+from popcorn.bench.terminal import CommandError, Exit, console, say, show_table
+from popcorn.evidence.environment import environment_of
+from popcorn.evidence.record import FAILURES, Record, distinct
+from popcorn.evidence.store import Store, all_stores, local_store
+
+STATUSES = ("pass", "fail", "crash", "timeout", "oom", "skip")
+_MOST_FAILURES_SHOWN = 20
+_MOST_WORKERS = 16
+
+
+def run(args: argparse.Namespace) -> Exit:
+    ops, device = ops_named(args.ops), device_named(args.device)
+    store = Store(args.out) if args.out else local_store()
+    known = [] if args.force else [store] if args.out else all_stores()
+    jobs = agenda.jobs(ops, split_names(args.backend), device, args.limit, known)
+    for problem in dict.fromkeys(problem for each in known for problem in each.problems):
+        say(f"warning: {problem}", stderr=True)
+    total = sum(len(job.tasks) for job in jobs)
+    if not total:
+        say(f"Nothing to measure: every case has a record on {environment_of(device)}. --force measures again.")
+        return Exit.OK
+    _require_writable(store.root)
+    workers = min(args.workers or _default_workers(device), len(jobs))
+    say(f"Measuring {total} cases on {environment_of(device)}, with {workers} workers, into {store.root}")
+
+    journal = _Journal(store)
+    outcomes = Crew(device, args.modules, workers, args.timeout).run(jobs, args.budget or math.inf)
+    interrupted = False
+    try:
+        with _terminate_as_interrupt(), contextlib.closing(outcomes), _progress(total) as advance:
+            for outcome in outcomes:
+                journal.add(outcome)
+                if outcome.final:
+                    advance(outcome)
+    except KeyboardInterrupt:
+        interrupted = True
+    journal.tidy()
+    code = _report(journal, total)
+    if args.out:
+        say(f"Dispatch reads these records with POPCORN_CACHE_DIR={store.root}, or after `popcorn merge {store.root}`.")
+    return Exit.INTERRUPTED if interrupted else code
+
+
+class _Journal:
+    """Stores each record as it comes, then folds this run's many small files into one an op."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.records: list[Record] = []
+        self.problems: dict[str, None] = {}
+        self.finished = 0
+        self._files: list[Path] = []
+
+    def add(self, outcome: Outcome) -> None:
+        if outcome.record is None:
+            self.problems[outcome.problem] = None
+            return
+        self.records.append(outcome.record)
+        self._files += self.store.append([outcome.record])
+        self.finished += outcome.final
+
+    def tidy(self) -> None:
+        self.records = distinct(self.records)
+        self.store.replace(self._files, self.records)
+        for op in {record.op for record in self.records}:
+            self.store.entries(op)
+
+
+def _require_writable(root: Path) -> None:
+    try:
+        (root / "records").mkdir(parents=True, exist_ok=True)
+        if not os.access(root / "records", os.W_OK):
+            raise PermissionError(0, "Permission denied")
+    except OSError as error:
+        remedy = "pass --out, or set POPCORN_CACHE_DIR to a writable folder"
+        raise CommandError(f"cannot write under {root} ({error.strerror}): {remedy}", Exit.CANNOT_RUN) from error
+
+
+def _default_workers(device: torch.device) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Each worker's CUDA context takes about a gibibyte.
+    fitting = torch.cuda.mem_get_info(device)[0] // 2**32 if device.type == "cuda" else cores
+    return max(1, min(cores, fitting, _MOST_WORKERS))
+
+
+@contextlib.contextmanager
+def _terminate_as_interrupt() -> Iterator[None]:
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@contextlib.contextmanager
+def _progress(total: int) -> Iterator[Callable[[Outcome], None]]:
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=console(stderr=True)) as progress:
+        bar = progress.add_task("starting workers", total=total)
+
+        def advance(outcome: Outcome) -> None:
+            progress.update(bar, advance=1, description=f"{outcome.task.op} {outcome.task.impl}")
+            done, task = int(progress.tasks[0].completed), progress.tasks[0]
+            # A log has no bar, so it gets a line for each tenth.
+            if not progress.console.is_terminal and total > 10 and done * 10 // total > (done - 1) * 10 // total:
+                say(f"{done}/{total} after {task.elapsed:.0f} s", stderr=True)
+
+        yield advance
+
+
+def _report(journal: _Journal, total: int) -> Exit:
+    show_summary(journal.records)
+    failures = [record for record in journal.records if record.status in FAILURES]
+    for record in failures[:_MOST_FAILURES_SHOWN]:
+        say(f"{record.status}: {record.op}[{record.impl}]{record.case}\n    {record.reason}")
+    if len(failures) > _MOST_FAILURES_SHOWN:
+        say(f"and {len(failures) - _MOST_FAILURES_SHOWN} more failures, which `popcorn export` lists")
+    for problem in journal.problems:
+        say(f"error: {problem}", stderr=True)
+    left = f" {total - journal.finished} cases are left: run it again to go on." if journal.finished < total else ""
+    say(f"{len(journal.records)} records written, {len(failures)} of them failures.{left}")
+    return Exit.CANNOT_RUN if journal.problems else Exit.FAILED if failures else Exit.OK
+
+
+def show_summary(records: Sequence[Record]) -> None:
+    counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for record in records:
+        counts[record.op, record.impl].update([record.status, *(["timed"] if record.timing else [])])
+    columns = [name for name in (*STATUSES, "timed") if name == "pass" or any(count[name] for count in counts.values())]
+    rows = [[*names, *(count[name] for name in columns)] for names, count in sorted(counts.items())]
+    if rows:
+        show_table("Records", ["op", "implementation", *columns], rows)

@@ -1,0 +1,108 @@
+"""The subprocess that runs kernels, so that a crash, a hang or a poisoned context costs one record."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import torch
+
+from popcorn import KERNELS, PopcornError
+from popcorn.bench.agenda import Task
+from popcorn.bench.lookup import import_modules
+from popcorn.declare import samples
+from popcorn.evidence.record import Record
+from popcorn.measure.faults import describe, is_out_of_memory
+
+_KILL_ME_WITH_PARENT = 1  # PR_SET_PDEATHSIG
+_WORTH_FREEING = 2**28
+
+
+class Order(NamedTuple):
+    """Check `task`; or with `passed`, time it."""
+
+    task: Task
+    passed: Record | None = None
+
+
+class Reply(NamedTuple):
+    """With `spent`, the worker must be replaced. `problem` is why nothing could be recorded."""
+
+    record: Record | None = None
+    spent: bool = False
+    problem: str = ""
+
+
+def _die_with_parent() -> None:
+    """Even a paused or hung worker must not outlive a coordinator that is killed."""
+    parent = os.getppid()
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).prctl(_KILL_ME_WITH_PARENT, signal.SIGKILL)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os.killpg(0, signal.SIGKILL)
+
+    if sys.platform != "linux":
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def _serve(order: Order, device: torch.device, threads: int) -> Reply:
+    task, planned = order.task, order.task.planned
+    subject = KERNELS[task.op].subject
+    impl = subject.named(task.impl)
+    # Checks run side by side; a timing has the machine to itself, as a user's call would.
+    torch.set_num_threads(threads if order.passed else 1)
+    try:
+        impl.load()
+        arguments = samples.draw(subject.spec, planned.case, device)
+        if order.passed:
+            record = subject.time(order.passed, arguments, device)
+        else:
+            record = subject.check(impl, planned.case, arguments, device, planned.thorough)
+        del arguments
+    except PopcornError as error:
+        return Reply(problem=str(error))
+    except Exception as error:
+        record = subject.record(
+            impl, planned.case, device, "oom" if is_out_of_memory(error) else "crash", describe(error)
+        )
+    return Reply(record, spent=record.status == "oom" or not _healthy(device, task.memory >= _WORTH_FREEING))
+
+
+def _healthy(device: torch.device, free_memory: bool) -> bool:
+    if device.type != "cuda":
+        return True
+    try:
+        torch.cuda.synchronize()
+        if free_memory:
+            torch.cuda.empty_cache()
+            if torch.cuda.memory_reserved() >= _WORTH_FREEING:
+                gc.collect()
+                torch.cuda.empty_cache()
+    except RuntimeError:
+        return False
+    return True
+
+
+def main() -> None:
+    _die_with_parent()
+    warnings.simplefilter("ignore")
+    connection = Connection(int(sys.argv[1]))
+    device, modules = connection.recv()
+    import_modules(modules)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    threads = torch.get_num_threads()
+    connection.send(Reply())
+    with contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError):
+        while True:
+            connection.send(_serve(connection.recv(), device, threads))
