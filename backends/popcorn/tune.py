@@ -1,8 +1,9 @@
 """Measures launch configurations for the first-party kernels on this GPU, and prints the best for `configs.py`.
 
-python backends/popcorn/tune.py [TABLE ...]
+python backends/popcorn/tune.py [TABLE[:KEY] ...]
 """
 
+import functools
 import itertools
 import multiprocessing
 import os
@@ -18,7 +19,9 @@ from popcorn.backends.popcorn.configs import Tile
 from popcorn.backends.popcorn.rows import covering_block
 
 ELEMENTS = 2**26
-WIDTHS = (128, 256, 512, 768, 2048, 2880, 4096, 5120, 8192, 16384)
+NORM_TABLES = ("NORM_FORWARD", "FUSED_NORM_FORWARD", "NORM_BACKWARD", "FUSED_NORM_BACKWARD")
+# The width at which a table's entry is tuned, where that is not its key.
+MODEL_WIDTHS = {1024: 768, 3072: 2880, 6144: 5120, 32768: 32000}
 VOCABULARIES = (32000, 50257, 128256, 262144)
 
 # A call to time, and how many bytes it must move.
@@ -29,7 +32,7 @@ class Search(NamedTuple):
     """`workloads` builds, for a number of elements, the calls whose summed time ranks the `tiles`."""
 
     table: str
-    block: int | None
+    key: int | None
     tiles: list[Tile]
     workloads: Callable[[int], list[Work]]
 
@@ -59,6 +62,9 @@ def _row_work(table: str, width: int, elements: int) -> list[Work]:
         return [
             (lambda: norm.rms_norm(x, weight, None, 1e-6), 2 * x.nbytes),
             (lambda: norm.layer_norm(x, weight, weight, 1e-6), 2 * x.nbytes),
+        ]
+    if table == "FUSED_NORM_FORWARD":
+        return [
             (lambda: norm.add_rms_norm(x, other, weight, 1e-6, 0.0), 4 * x.nbytes),
             (lambda: norm.rms_norm_gated(x, other, weight, None, "swish", 1e-6), 3 * x.nbytes),
         ]
@@ -77,24 +83,21 @@ def _row_work(table: str, width: int, elements: int) -> list[Work]:
     return [backward(norm.RMS, None, 3), backward(norm.CENTRED, None, 3)]
 
 
+def _row_tiles(block: int, persistent: bool) -> list[Tile]:
+    shapes = itertools.product((2, 4, 8, 16, 32), (16, 32, 64) if block > 4096 else (16, 32))
+    tiles = [Tile(block, 32 * warps * each // block, warps) for warps, each in shapes if block <= 32 * warps * each]
+    tiles = [tile for tile in tiles if tile.rows * block <= max(block, min(4 * block, 8192), 2048)]
+    if not persistent:
+        return tiles
+    depths = itertools.product((tile for tile in tiles if 4 <= tile.warps <= 16), (3, 4), (1, 2, 3, 4))
+    return [tile._replace(stages=stages, per_sm=per_sm) for tile, stages, per_sm in depths if tile.warps * per_sm <= 32]
+
+
 def _row_searches() -> Iterator[Search]:
-    for table in ("NORM_FORWARD", "NORM_BACKWARD", "FUSED_NORM_BACKWARD", "SOFTMAX", "SOFTMAX_BACKWARD"):
-        persistent = table.endswith("NORM_BACKWARD")
-        everything = (*WIDTHS, 32000) if "SOFTMAX" in table else WIDTHS[: -1 if persistent else None]
-        for block, group in itertools.groupby(everything, covering_block):
-            shapes = itertools.product(
-                (4, 8, 16) if persistent else (2, 4, 8, 16, 32), (8, 16, 32, 64)[: 4 - persistent]
-            )
-            tiles = [Tile(block, 32 * w * each // block, w) for w, each in shapes if block <= 32 * w * each]
-            tiles = [tile for tile in tiles if tile.rows * block <= max(block, 4096 * (1 + persistent))]
-            if persistent:
-                depths = list(itertools.product((1, 3, 4), (1, 2, 3, 4, 6)))
-                tiles = [t._replace(stages=s, per_sm=p) for t in tiles for s, p in depths if t.warps * p <= 32]
-
-            def workloads(elements: int, table: str = table, widths: tuple[int, ...] = tuple(group)) -> list[Work]:
-                return [work for width in widths for work in _row_work(table, width, elements)]
-
-            yield Search(table, block, tiles, workloads)
+    for table in (*NORM_TABLES, "SOFTMAX", "SOFTMAX_BACKWARD"):
+        for key in getattr(configs, table):
+            work = functools.partial(_row_work, table, MODEL_WIDTHS.get(key, key))
+            yield Search(table, key, _row_tiles(covering_block(key), table.endswith("NORM_BACKWARD")), work)
 
 
 def _gate_work(table: str, elements: int) -> list[Work]:
@@ -134,10 +137,10 @@ def _loss_work(table: str, vocab: int, elements: int) -> Work:
 
 def searches() -> list[Search]:
     def flat(blocks: tuple[int, ...]) -> list[Tile]:
-        return [Tile(block, 1, w) for block in blocks for w in (2, 4, 8, 16, 32) if 8 <= block // (32 * w) <= 64]
+        return [Tile(block, 1, w) for block in blocks for w in (2, 4, 8, 16, 32) if 8 <= block // (32 * w) <= 32]
 
     def gates(table: str) -> Search:
-        return Search(table, None, flat((1024, 2048, 4096, 8192)), lambda count: _gate_work(table, count))
+        return Search(table, None, flat((1024, 2048, 4096)), lambda count: _gate_work(table, count))
 
     def losses(table: str) -> Search:
         tiles = flat((2048, 4096, 8192, 16384, 32768))
@@ -146,15 +149,16 @@ def searches() -> list[Search]:
     every = [*_row_searches(), gates("GLU_FORWARD"), gates("GLU_BACKWARD")]
     every += [Search("ROTARY", None, flat((512, 1024, 2048)), _rotary_work)]
     every += [losses(table) for table in ("LOSS_FORWARD", "LOSS_BACKWARD", "LOSS_IN_PLACE")]
-    return [search for search in every if len(sys.argv) == 1 or search.table in sys.argv]
+    wanted = set(sys.argv[1:])
+    return [s for s in every if not wanted or not wanted.isdisjoint((s.table, f"{s.table}:{s.key}"))]
 
 
 def _apply(search: Search, tile: Tile) -> None:
-    if search.block is None:
+    if search.key is None:
         setattr(configs, search.table, tile)
     else:
-        getattr(configs, search.table)[search.block] = tile
-    for cached in (norm.forward_tile, norm.backward_tile, rotary.tile):
+        getattr(configs, search.table)[search.key] = tile
+    for cached in (norm.forward_plan, norm.backward_plans, rotary.plan_for, softmax.plan_for, glu.flat_plan):
         cached.cache_clear()
 
 
@@ -170,7 +174,8 @@ def _compile(job: tuple[int, Tile]) -> None:
 def _milliseconds(call: Callable[[], Any], repeats: int = 6) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     call()
-    call()
+    # The GPU spins while the calls are queued, so that the host's pace does not count.
+    torch.cuda._sleep(repeats * 400_000)
     start.record()
     for _ in range(repeats):
         call()
@@ -182,7 +187,7 @@ def _milliseconds(call: Callable[[], Any], repeats: int = 6) -> float:
 @torch.no_grad()
 def main() -> None:
     jobs = [(at, tile) for at, search in enumerate(searches()) for tile in search.tiles if tile.per_sm == 1]
-    with multiprocessing.get_context("spawn").Pool(min(16, os.cpu_count() or 1)) as pool:
+    with multiprocessing.get_context("fork").Pool(min(16, os.cpu_count() or 1)) as pool:
         pool.map(_compile, jobs, chunksize=1)
     source = _values(2**29)
     target = torch.empty_like(source)
@@ -195,7 +200,7 @@ def main() -> None:
             results.append(([_milliseconds(call) * rate / moved for call, moved in workloads], tile))
         ranked = sorted(results, key=lambda result: sum(result[0]))
         _apply(search, ranked[0][1])
-        print(search.table, flush=True)
+        print(search.table, search.key or "", flush=True)
         for ratios, tile in ranked[:4]:
             print(f"    Tile{tuple(tile)}", *(f"{ratio:.3f}" for ratio in ratios))
 

@@ -12,6 +12,7 @@ import warnings
 from typing import NamedTuple
 
 import torch
+import torch._inductor.compile_fx
 from rivals import rivals
 
 from popcorn import KERNELS
@@ -212,11 +213,12 @@ def main():
     parser.add_argument("--backend", help="force this backend instead of dispatching")
     parser.add_argument("--main-shapes", action="store_true", help="one shape an op")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
+    # Unlike is_available, this leaves CUDA uninitialised, which forked workers need.
+    if not torch.cuda.device_count():
         raise SystemExit("This benchmark needs a CUDA GPU, and this machine has none.")
     wanted = [row for row in rows() if (row.main or not args.main_shapes) and (not args.ops or row.op in args.ops)]
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    context, count = multiprocessing.get_context("spawn"), min(len(wanted), os.cpu_count(), 16)
+    context, count = multiprocessing.get_context("fork"), min(len(wanted), os.cpu_count(), 16)
     compiled, turn, results = context.Barrier(count), context.Lock(), context.Queue()
     shared = (args.backend, compiled, turn, results)
     workers = [context.Process(target=work, args=(wanted[at::count], *shared), daemon=True) for at in range(count)]

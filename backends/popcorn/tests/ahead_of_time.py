@@ -38,7 +38,9 @@ def source_of(kernel, arguments):
     return ASTSource(kernel.jit, signature, constants, hints)
 
 
-def compile_instead(kernel, key, programs, warps, arguments):
+def compile_instead(kernel, plan, key, tensors):
+    kept, _, warps, scalars = plan
+    key, arguments = (id(kept), key), (*tensors, *scalars)
     if (kernel, key) not in compiled:
         target = GPUTarget("cuda", int(sys.argv[1]), 32)
         binary = triton.compile(source_of(kernel, arguments), target, {"num_warps": warps})

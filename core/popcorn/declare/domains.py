@@ -40,7 +40,7 @@ class Domain:
         raise NotImplementedError
 
     def hard_values(self, tensor: Tensor, options: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Named variants of `tensor`. Variants that share a name across arguments are tried together."""
+        """Named variants of `tensor`. Those that share a name are tried together; `{name}` is the argument's."""
         return {}
 
     def silent_value(self, options: Mapping[str, Any]) -> int | None:
@@ -67,7 +67,7 @@ class Activation(Domain):
         values = {
             "values near 1e-4": tensor * 1e-4,
             "values around 5": tensor + 5,
-            "values spread to 300": tensor * 100,
+            "{name} spread to 300": tensor * 100,
             "some zeros": _with_first_zero(tensor),
         }
         if tensor.dtype.itemsize >= 4:
@@ -82,10 +82,13 @@ class Logits(Activation):
     std: float = 2.0
 
     def hard_values(self, tensor: Tensor, options: Mapping[str, Any]) -> dict[str, Tensor]:
+        width = tensor.shape[-1]
+        cliff = 150 * (torch.arange(width, device=tensor.device) >= width // 2).to(tensor.dtype)
         return {
             "logits near 1e4": tensor + 1e4,
             "logits near -1e4": tensor - 1e4,
-            "logits spread to 100": tensor * 15,
+            "later logits 150 higher": tensor + cliff,
+            "later logits 150 lower": tensor - cliff,
             "equal logits": torch.zeros_like(tensor),
         }
 

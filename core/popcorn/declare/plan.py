@@ -22,6 +22,7 @@ CHECK_SHAPES = {
 }
 GPU_TOKENS = (1, 16, 256, 1024, 4096, 16384)
 GPU_FEW_TOKENS = (16, 1024, 16384)
+GPU_ELEMENTS = {"bfloat16": HUGE, "float32": 2**28}
 CPU_TOKENS = (1, 16, 256, 1024)
 CPU_ELEMENTS = 2**23
 DEFAULT_WIDTHS = (1024, 4096)
@@ -125,7 +126,7 @@ def _timings(spec: OpSpec, gpu: bool) -> Iterator[Planned]:
     usual = _settings(spec)[0]
     sweeps: list[tuple[int, Dims, str, tuple[int, ...]]]
     if gpu:
-        sweeps = [(min(place, 1), model, "bfloat16", GPU_TOKENS) for place, model in enumerate(models)]
+        sweeps = [(min(place, 2), model, "bfloat16", GPU_TOKENS) for place, model in enumerate(models)]
         sweeps += [(2, models[0], "float32", GPU_FEW_TOKENS)]
     else:
         small = min(models, key=lambda model: sorted(model.values(), reverse=True))
@@ -134,7 +135,7 @@ def _timings(spec: OpSpec, gpu: bool) -> Iterator[Planned]:
         for tokens in counts if spec.lengths else counts[:1]:
             for grad in (False, True):
                 case = make_case(spec, dims_for(spec, tokens, model), _plain(dtype), usual, grad)
-                if max(spec.element_counts(case)) <= (HUGE if gpu else CPU_ELEMENTS):
+                if max(spec.element_counts(case)) <= (GPU_ELEMENTS[dtype] if gpu else CPU_ELEMENTS):
                     yield Planned(case, tier, timed=True)
 
 

@@ -36,15 +36,23 @@ def accumulator_roundoff(unit: float) -> float:
     return min(unit, roundoff(torch.float32))
 
 
-def budget(unit: float, rows: float, own: Errors | None = None, slack: float = 1.0) -> Errors:
-    """A few roundings of size `unit`, or a small multiple of the error that the reference itself has."""
+def budget(unit: float, rows: float, own: Errors | None, slack: float, extreme: bool) -> Errors:
+    """A few roundings of size `unit`, or a small multiple of the error that the reference itself has.
+
+    Extreme values look for overflow and cancellation, which are gross. There correct algorithms differ by many
+    roundings, and most at single elements, so only the whole tensor is held, to a wider budget.
+    """
+    own = own or Errors(0.0, 0.0, 0.0)
     summing = 64 * accumulator_roundoff(unit)
-    allowed = Errors(*(OWN_ERROR_MULTIPLE * error for error in own or (0.0, 0.0, 0.0)))
-    whole = max(2 * unit + summing, allowed.whole)
-    worst = max(16 * unit + 8 * summing, allowed.worst)
-    bias = max(unit + summing + whole / math.sqrt(rows), allowed.bias)
-    widened = max(whole, min(whole * slack, LOOSEST_BUDGET / 2))
-    return Errors(widened, worst * slack, bias * slack)
+    if extreme:
+        whole = max(4 * unit, 64 * summing, 2 * OWN_ERROR_MULTIPLE * own.whole)
+        worst = bias = math.inf
+    else:
+        whole = max(2 * unit + summing, OWN_ERROR_MULTIPLE * own.whole)
+        # A maximum varies more between equally good roundings than a sum does.
+        worst = max(16 * unit + 8 * summing, 2 * OWN_ERROR_MULTIPLE * own.worst)
+        bias = max(unit + summing + whole / math.sqrt(rows), OWN_ERROR_MULTIPLE * own.bias)
+    return Errors(max(whole, min(whole * slack, LOOSEST_BUDGET / 2)), worst * slack, bias * slack)
 
 
 def distance(got: Tensor, truth: Tensor, dtype: torch.dtype, exact_nonfinite: bool, care: Tensor | None) -> Distance:

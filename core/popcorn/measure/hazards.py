@@ -98,7 +98,7 @@ def _incoming_gradients(base: Trial, outputs: int) -> Iterator[Trial]:
         yield replace(base, name=name, upstream=upstream, contract=True)
     scaled: dict[str, Upstream] = {
         "the incoming gradient is weighted by row": _weighted,
-        "the loss is scaled up": lambda gradient, _: gradient * (64 if gradient.dtype == torch.float16 else 2**15),
+        "the loss is scaled up": lambda gradient, _: gradient * (64 if gradient.dtype == torch.float16 else 2**16),
         "the loss is scaled down": lambda gradient, _: (
             gradient * 2.0 ** (-4 if gradient.dtype == torch.float16 else -12)
         ),
@@ -141,11 +141,11 @@ def _hard_values(spec: OpSpec, base: Trial) -> Iterator[Trial]:
         tensor = base.arguments[param.name]
         if param.domain is not None and tensor is not None and tensor.numel():
             for name, values in param.domain.hard_values(tensor, base.arguments).items():
-                variants[name][param.name] = values
+                variants[name.replace("{name}", param.name)][param.name] = values
     if base.arguments[spec.tensors[0].name].numel():
         variants |= {name: make(base.arguments) for name, make in spec.hard_values.items()}
     for name, changed in variants.items():
-        yield replace(base, name=name, arguments=base.arguments | changed)
+        yield replace(base, name=name, arguments=base.arguments | changed, extreme=True)
 
 
 def _few_rows(spec: OpSpec, case: Case, base: Trial) -> Iterator[Trial]:

@@ -1,6 +1,7 @@
 """What a trial should give, according to the reference."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -106,10 +107,8 @@ class Oracle:
             own = Errors(*map(max, zip(*errors, strict=True)))
         found = deviation.distance(value, truth, value.dtype, is_output, care)
         slack = self.spec.slack[0] if self.spec.slack else 1.0
-        allowed = deviation.budget(self.unit, found.independent_rows, own, slack)
-        measures = zip(_MEASURES, found.errors, allowed, strict=True)
-        closest = Deviation(name, self.trial.name, *max(measures, key=lambda measure: measure[1] / measure[2]))
-        within = closest.error <= closest.budget
+        allowed = deviation.budget(self.unit, found.independent_rows, own, slack, self.trial.extreme)
+        within = all(error <= limit for error, limit in zip(found.errors, allowed, strict=True))
         if not others and (found.wrong_nonfinite or not within):
             return False
         if found.wrong_nonfinite:
@@ -117,6 +116,8 @@ class Oracle:
         if allowed.whole >= deviation.LOOSEST_BUDGET:
             self.too_noisy.append(name)
             return True
+        measures = [each for each in zip(_MEASURES, found.errors, allowed, strict=True) if each[2] < math.inf]
+        closest = Deviation(name, self.trial.name, *max(measures, key=lambda measure: measure[1] / measure[2]))
         self.deviations.append(closest)
         if not within:
             raise Mismatch(f"{name} is wrong: {closest.measure} {closest.error:.3g}, budget {closest.budget:.3g}")

@@ -29,7 +29,10 @@ class Unjudgeable(Exception):
 
 @dataclass(frozen=True)
 class Trial:
-    """A wrong result under a `contract` trial is a breach. `stage` sees each private copy just before it is used."""
+    """A wrong result under a `contract` trial is a breach. `extreme` values get the budget for ill-conditioned calls.
+
+    `stage` sees each private copy just before it is used.
+    """
 
     name: str
     arguments: Arguments
@@ -39,6 +42,7 @@ class Trial:
     grad_enabled: bool = True
     upstream: Upstream = lambda gradient, position: gradient
     contract: bool = False
+    extreme: bool = False
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     stage: Callable[[list[Tensor]], None] = lambda copies: None
 

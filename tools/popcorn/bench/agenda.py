@@ -82,11 +82,18 @@ def jobs(
         for task in tasks:
             case, tier = task.planned.case, task.planned.tier
             manifest = op.subject.named(task.impl).manifest
-            late = bool(manifest and manifest.slow_to_compile and not task.planned.timed and tier > 0)
+            late = bool(manifest and manifest.slow_to_compile and tier > int(task.planned.timed))
             widths = tuple(size for name, size in case.dims.items() if name not in op.spec.lengths)
-            key = (op.name, tier, late and task.impl, widths, tuple(case.dtypes.values()), repr(case.options))
+            key = (
+                op.name,
+                tier,
+                late and (task.impl, task.planned.timed),
+                widths,
+                tuple(case.dtypes.values()),
+                repr(case.options),
+            )
             if key not in grouped:
-                rank = 2 * tier + 3 * late
+                rank = 2 * tier + late * (1 if task.planned.timed else 3)
                 places[rank] += 1
                 grouped[key] = Job((rank, places[rank]))
             grouped[key].tasks.append(task)

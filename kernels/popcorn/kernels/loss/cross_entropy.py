@@ -21,7 +21,7 @@ def _certain_row(arguments: Arguments) -> Arguments:
     inputs={"logits": Logits(), "labels": LABELS},
     options=OPTIONS,
     hard_values={"a row of -inf but for its label": _certain_row},
-    sizes=Sizes(models=[{"vocab": size} for size in VOCABULARIES]),
+    sizes=Sizes(models=[{"vocab": size} for size in VOCABULARIES], checks={"long": {"vocab": 584}}),
     rows="...",
     follows_autocast=False,
 )

@@ -1,7 +1,7 @@
-"""Launch configurations, chosen ahead of time by `backends/popcorn/tune.py` on an H100 in bf16.
+"""Launch configurations, chosen ahead of time by `backends/popcorn/tune.py` on an H200 in bf16.
 
 Other GPUs use the same tiles, with pipelining cut to the shared memory that they have. Tables are keyed by the
-power of two that covers a row; a row wider than the last key is walked in blocks.
+widest row that a tile serves; a row wider than the last key is walked in blocks.
 """
 
 import functools
@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 
 from popcorn.backends.popcorn.language import INTERPRETED
-from popcorn.backends.popcorn.rows import covering_block
 
 
 class Tile(NamedTuple):
@@ -23,48 +22,84 @@ class Tile(NamedTuple):
     per_sm: int = 1
 
 
-def _by_block(*tiles: Tile) -> dict[int, Tile]:
-    return {tile.block: tile for tile in tiles}
-
-
 def _or_coarse(tile: Tile, block: int = 2**15, rows: int = 1) -> Tile:
     """Triton's interpreter pays by the program and not by the element."""
     return Tile(block, rows) if INTERPRETED.value else tile
 
 
-NORM_FORWARD = _by_block(
-    Tile(128, 16, 4),
-    Tile(256, 8, 4),
-    Tile(512, 4, 4),
-    Tile(1024, 2, 4),
-    Tile(2048, 1, 4),
-    Tile(4096, 1, 8),
-    Tile(8192, 1, 16),
-    Tile(16384, 1, 16),
-)
-NORM_BACKWARD = _by_block(
-    Tile(128, 16, 4, 3, 4),
-    Tile(256, 8, 4, 3, 4),
-    Tile(512, 4, 4, 3, 4),
-    Tile(1024, 2, 4, 3, 4),
-    Tile(2048, 1, 4, 3, 4),
-    Tile(4096, 1, 8, 3, 2),
-    Tile(8192, 1, 16, 3, 1),
-)
-# The backward of a norm with a residual or a gate streams a third tensor.
-FUSED_NORM_BACKWARD = dict(NORM_BACKWARD)
-SOFTMAX = _by_block(
-    Tile(128, 16, 4),
-    Tile(256, 8, 4),
-    Tile(512, 4, 4),
-    Tile(1024, 2, 4),
-    Tile(2048, 1, 4),
-    Tile(4096, 1, 8),
-    Tile(8192, 1, 16),
-    Tile(16384, 1, 16),
-    Tile(32768, 1, 32),
-)
-SOFTMAX_BACKWARD = dict(SOFTMAX)
+NORM_FORWARD = {
+    128: Tile(128, 16, 4),
+    256: Tile(256, 4, 2),
+    512: Tile(512, 2, 2),
+    1024: Tile(1024, 2, 4),
+    2048: Tile(2048, 2, 8),
+    3072: Tile(4096, 1, 4),
+    4096: Tile(4096, 1, 8),
+    6144: Tile(8192, 1, 8),
+    8192: Tile(8192, 1, 8),
+    16384: Tile(16384, 1, 16),
+}
+# A fused norm also streams a residual or a gate.
+FUSED_NORM_FORWARD = {
+    128: Tile(128, 16, 4),
+    256: Tile(256, 4, 2),
+    512: Tile(512, 2, 2),
+    1024: Tile(1024, 2, 4),
+    2048: Tile(2048, 2, 8),
+    3072: Tile(4096, 1, 4),
+    4096: Tile(4096, 1, 8),
+    6144: Tile(8192, 1, 8),
+    8192: Tile(8192, 1, 8),
+    16384: Tile(16384, 1, 16),
+}
+NORM_BACKWARD = {
+    128: Tile(128, 16, 8, 4, 2),
+    256: Tile(256, 32, 16, 3, 1),
+    512: Tile(512, 4, 4, 4, 3),
+    1024: Tile(1024, 2, 4, 4, 3),
+    2048: Tile(2048, 1, 4, 4, 2),
+    3072: Tile(4096, 1, 8, 4, 2),
+    4096: Tile(4096, 1, 8, 3, 2),
+    6144: Tile(8192, 1, 8, 4, 1),
+    8192: Tile(8192, 1, 8, 3, 1),
+}
+FUSED_NORM_BACKWARD = {
+    128: Tile(128, 16, 8, 3, 2),
+    256: Tile(256, 32, 16, 4, 2),
+    512: Tile(512, 2, 4, 4, 4),
+    1024: Tile(1024, 4, 4, 3, 2),
+    2048: Tile(2048, 1, 4, 3, 3),
+    3072: Tile(4096, 1, 4, 3, 2),
+    4096: Tile(4096, 1, 8, 3, 2),
+    6144: Tile(8192, 1, 16, 3, 1),
+    8192: Tile(8192, 1, 16, 3, 1),
+}
+SOFTMAX = {
+    128: Tile(128, 16, 4),
+    256: Tile(256, 4, 2),
+    512: Tile(512, 2, 2),
+    1024: Tile(1024, 2, 4),
+    2048: Tile(2048, 2, 8),
+    3072: Tile(4096, 1, 4),
+    4096: Tile(4096, 1, 8),
+    6144: Tile(8192, 1, 8),
+    8192: Tile(8192, 1, 8),
+    16384: Tile(16384, 1, 16),
+    32768: Tile(32768, 1, 32),
+}
+SOFTMAX_BACKWARD = {
+    128: Tile(128, 16, 4),
+    256: Tile(256, 4, 2),
+    512: Tile(512, 2, 2),
+    1024: Tile(1024, 2, 4),
+    2048: Tile(2048, 2, 8),
+    3072: Tile(4096, 1, 4),
+    4096: Tile(4096, 1, 8),
+    6144: Tile(8192, 1, 8),
+    8192: Tile(8192, 1, 8),
+    16384: Tile(16384, 1, 16),
+    32768: Tile(32768, 1, 32),
+}
 WIDE_ROW = Tile(4096, 1, 8, 1, 2)
 PARTIAL_SUMS = _or_coarse(Tile(32, 128, 8), 4096, 4)
 GLU_FORWARD = _or_coarse(Tile(1024, warps=4))
@@ -79,7 +114,7 @@ RESCALE = _or_coarse(Tile(4096, warps=8, per_sm=16))
 
 
 def tile_for(table: dict[int, Tile], width: int) -> Tile:
-    return table.get(max(covering_block(width), 128), WIDE_ROW)
+    return next((tile for widest, tile in table.items() if width <= widest), WIDE_ROW)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """SwiGLU and GeGLU. Both are `a * sigmoid(u(a)) * b`, since `(1 + tanh(v)) / 2` is `sigmoid(2 * v)`."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from popcorn.backends.popcorn import configs
 from popcorn.backends.popcorn.language import read, sigmoid, write
-from popcorn.backends.popcorn.launch import Kernel
+from popcorn.backends.popcorn.launch import MOST_PLANS, Kernel, Plan
 from popcorn.backends.popcorn.rows import as_rows, fresh_like
 from popcorn.kernels._adapting import refuse_second_order
 
@@ -91,14 +92,19 @@ def _strided(tensors: tuple[Tensor, ...], block: int) -> tuple[int, tuple[Tensor
     return tensors[0].numel() // width * -(-width // block), rows, (*strides, width)
 
 
-def _forward(a: Tensor, b: Tensor, gelu: bool) -> Tensor:
+@functools.lru_cache(MOST_PLANS)
+def flat_plan(count: int, gelu: bool) -> Plan:
     block, _, warps, _, _ = configs.GLU_FORWARD
+    return forward.plan(-(-count // block), warps, 0, 0, count, gelu, True, block)
+
+
+def _forward(a: Tensor, b: Tensor, gelu: bool) -> Tensor:
     flat = a.is_contiguous() and b.is_contiguous()
     y = torch.empty_like(a) if flat and a.dtype is b.dtype else fresh_like(a, torch.promote_types(a.dtype, b.dtype))
     if flat:
-        count = a.numel()
-        forward.launch(-(-count // block), warps, a, b, y, 0, 0, count, gelu, True, block)
+        forward.run(flat_plan(a.numel(), gelu), a, b, y)
     else:
+        block, _, warps, _, _ = configs.GLU_FORWARD
         programs, rows, sizes = _strided((a, b), block)
         forward.launch(programs, warps, *rows, y, *sizes, gelu, False, block)
     return y

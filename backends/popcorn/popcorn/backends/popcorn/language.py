@@ -59,3 +59,18 @@ def tanh(value: tl.tensor) -> tl.tensor:
     square = value * value
     series = 1.0 + square * (-1.0 / 3 + square * (2.0 / 15 + square * (-17.0 / 315 + square * (62.0 / 2835))))
     return tl.where(square < 0.09, value * series, 2.0 * sigmoid(2.0 * value) - 1.0)
+
+
+@triton.jit
+def _add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return a + c, b + d
+
+
+@triton.jit
+def row_sums(one: tl.tensor, other: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Both behind one barrier. The interpreter would run that reduction an element at a time."""
+    if INTERPRETED:
+        first, second = tl.sum(one, 1), tl.sum(other, 1)
+    else:
+        first, second = tl.reduce((one, other), 1, _add_pairs)
+    return first[:, None], second[:, None]

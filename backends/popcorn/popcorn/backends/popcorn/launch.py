@@ -1,6 +1,6 @@
 """The launch path that all kernels share: it keeps each compiled kernel and skips Triton's per-call binding.
 
-A kernel's parameters say how Triton specialises on them, and so what goes in the key:
+A kernel takes its tensors first. Its parameters say what Triton specialises on, and so what goes in a key:
   `*_ptr`             a tensor or None: its dtype and 16-byte alignment
   `tl.constexpr`      its value
   `tl.int64`          nothing: a count that changes from call to call
@@ -22,21 +22,32 @@ _CONVENTIONS = {
     "3.7": "_cooperative, _pdl, _metadata, None, None, None, None, None, _annotations, _signature, ({arguments},)",
 }
 _CONVENTION = _CONVENTIONS.get(".".join(triton.__version__.split(".")[:2]))
+# How many shapes' plans a launcher keeps.
+MOST_PLANS = 512
 # Clear in a small non-negative multiple of 16, which is the usual stride.
 _UNUSUAL_BITS = ~0x7FFFFFF0
 
 _TEMPLATE = """\
-def launch(_programs, _warps, {parameters}):
+def plan(_programs, _warps, {scalars}):
+    return _variants((_warps, {scalar_key}), {{}}), _programs, _warps, ({scalars},)
+
+def run(_plan, {tensors}):
+    _kept, _programs, _warps, _scalars = _plan
     _device = {first}.get_device()
     {addresses}
-    _key = (_device, _warps, {key})
-    _kept = _lookup(_key)
-    if _kept is None or _device != _current_device():
-        return _ordinary(_key, _programs, _warps, ({parameters},))
-    _run, _function, _cooperative, _pdl, _metadata, _annotations, _signature, _ = _kept
+    _key = (_device, {tensor_key})
+    if _key not in _kept or _device != _current_device():
+        return _ordinary(_plan, _key, ({tensors},))
+    _run, _function, _cooperative, _pdl, _metadata, _annotations, _signature, _ = _kept[_key]
     if _programs:
         _run(_programs, 1, 1, _current_stream(_device), _function, {call})
+
+def launch(_programs, _warps, {tensors}, {scalars}):
+    run(plan(_programs, _warps, {scalars}), {tensors})
 """
+
+# The compiled variants for these scalars, the grid, the warps, and the scalars.
+Plan = tuple[dict[Any, Any], int, int, tuple[Any, ...]]
 
 
 def _integer_class(value: int) -> tuple[bool, bool, bool]:
@@ -44,45 +55,32 @@ def _integer_class(value: int) -> tuple[bool, bool, bool]:
 
 
 class Kernel:
-    """`launch(programs, warps, *arguments)` runs a one-axis grid on the first tensor's device and current stream."""
+    """`launch(programs, warps, *tensors, *scalars)` runs a one-axis grid on the first tensor's device and stream.
+
+    It is `run(plan(programs, warps, *scalars), *tensors)`, and a hot caller keeps the plan.
+    """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        parameters = inspect.signature(function).parameters
-        counts = [name for name, parameter in parameters.items() if parameter.annotation is tl.int64]
-        self.jit = triton.jit(function, do_not_specialize=counts)
-        self.kept: dict[Any, tuple[Any, ...]] = {}
-        self.launch: Callable[..., None] = self._generate({name: p.annotation for name, p in parameters.items()})
-
-    def _generate(self, annotations: dict[str, Any]) -> Any:
-        addresses, key, arguments = [], [], []
-        for name, annotation in annotations.items():
-            arguments.append(f"_{name}" if name.endswith("_ptr") else name)
-            if name.endswith("_ptr"):
-                addresses.append(f"_{name} = None if {name} is None else {name}.data_ptr()")
-                key.append(f"{name} is None or {name}.dtype, _{name} and _{name} & 15")
-            elif annotation is tl.constexpr:
-                key.append(name)
-            elif annotation is not tl.int64 and annotation is not tl.float32:
-                key.append(f"{name} & {_UNUSUAL_BITS} and _integer_class({name})")
-        source = _TEMPLATE.format(
-            parameters=", ".join(annotations),
-            first=next(iter(annotations)),
-            addresses="; ".join(addresses),
-            key=", ".join(key),
-            call=(_CONVENTION or "").format(arguments=", ".join(arguments)),
+        annotations = {name: p.annotation for name, p in inspect.signature(function).parameters.items()}
+        self.jit = triton.jit(
+            function, do_not_specialize=[name for name in annotations if annotations[name] is tl.int64]
         )
-        namespace = {
-            "_lookup": self.kept.get,
+        self.variants: dict[Any, dict[Any, Any]] = {}
+        namespace: dict[str, Any] = {
+            "_variants": self.variants.setdefault,
             "_ordinary": self._ordinary,
             "_integer_class": _integer_class,
             "_current_device": getattr(torch._C, "_cuda_getDevice", None),
             "_current_stream": getattr(torch._C, "_cuda_getCurrentRawStream", None),
         }
-        exec(source, namespace)
-        return namespace["launch"]
+        exec(_source(annotations), namespace)
+        self.plan: Callable[..., Plan] = namespace["plan"]
+        self.run: Callable[..., None] = namespace["run"]
+        self.launch: Callable[..., None] = namespace["launch"]
 
-    def _ordinary(self, key: tuple[Any, ...], programs: int, warps: int, arguments: tuple[Any, ...]) -> None:
+    def _ordinary(self, plan: Plan, key: tuple[Any, ...], tensors: tuple[Any, ...]) -> None:
         """Triton's own launch: for a new key, another device, the interpreter, or a release we do not know."""
+        kept, programs, warps, scalars = plan
         if not programs:
             return
         if key[0] < 0:
@@ -90,12 +88,30 @@ class Kernel:
 
             # Masked lanes overflow harmlessly, as they do on a GPU.
             with numpy.errstate(all="ignore"):
-                self.jit[(programs,)](*arguments, num_warps=warps)
+                self.jit[(programs,)](*tensors, *scalars, num_warps=warps)
             return
         with torch.cuda.device(key[0]):
-            compiled = self.jit[(programs,)](*arguments, num_warps=warps)
+            compiled = self.jit[(programs,)](*tensors, *scalars, num_warps=warps)
         if handle := lean_handle(compiled):
-            self.kept[key] = handle
+            kept[key] = handle
+
+
+def _source(annotations: dict[str, Any]) -> str:
+    first, *others = tensors = [name for name in annotations if name.endswith("_ptr")]
+    scalars = list(annotations)[len(tensors) :]
+    keyed = [name for name in scalars if annotations[name] is not tl.int64 and annotations[name] is not tl.float32]
+    integer = f"{{0}} & {_UNUSUAL_BITS} and _integer_class({{0}})"
+    return _TEMPLATE.format(
+        first=first,
+        tensors=", ".join(tensors),
+        scalars=", ".join(scalars),
+        addresses="; ".join(f"_{name} = None if {name} is None else {name}.data_ptr()" for name in tensors),
+        tensor_key=", ".join(
+            [f"{first}.dtype, _{first} & 15", *(f"{n} is None or ({n}.dtype, _{n} & 15)" for n in others)]
+        ),
+        scalar_key=", ".join(name if annotations[name] is tl.constexpr else integer.format(name) for name in keyed),
+        call=(_CONVENTION or "").format(arguments=", ".join([*(f"_{name}" for name in tensors), "*_scalars"])),
+    )
 
 
 def lean_handle(compiled: Any) -> tuple[Any, ...] | None:

@@ -1,13 +1,14 @@
 """Launchers and autograd for the norms."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from popcorn.backends.popcorn import configs, norm_kernels
-from popcorn.backends.popcorn.configs import Tile
+from popcorn.backends.popcorn.launch import MOST_PLANS, Plan
 from popcorn.backends.popcorn.rows import as_rows, fresh_like
 from popcorn.kernels._adapting import refuse_second_order
 
@@ -16,23 +17,18 @@ CENTRED = norm_kernels.CENTRED.value
 ADDED = norm_kernels.ADDED.value
 GATED = {"swish": norm_kernels.SWISH_GATED.value, "sigmoid": norm_kernels.SIGMOID_GATED.value}
 
-_launch_forward = norm_kernels.forward.launch
+_run_forward = norm_kernels.forward.run
 _grad_enabled = torch.is_grad_enabled
 
 
-@functools.cache
-def forward_tile(width: int) -> Tile:
-    return configs.tile_for(configs.NORM_FORWARD, width)
-
-
-@functools.cache
-def backward_tile(width: int, fused: bool, element_size: int, device: int) -> tuple[Tile, int]:
-    """The tile, with no more stages than shared memory holds, and how many programs fill the GPU."""
-    tile = configs.tile_for(configs.FUSED_NORM_BACKWARD if fused else configs.NORM_BACKWARD, width)
-    multiprocessors, shared = configs.capacity(device)
-    stage_bytes = tile.block * tile.rows * element_size * (3 if fused else 2) * tile.per_sm
-    stages = max(1, min(tile.stages, 1 + int(0.85 * shared) // stage_bytes))
-    return tile._replace(stages=stages), multiprocessors * tile.per_sm
+@functools.lru_cache(MOST_PLANS)
+def forward_plan(
+    count: int, width: int, x_stride: int, other_stride: int, eps: float, offset: float, mode: int
+) -> Plan:
+    rows = count // (width or 1)
+    tile = configs.tile_for(configs.NORM_FORWARD if mode in (RMS, CENTRED) else configs.FUSED_NORM_FORWARD, width)
+    scalars = (x_stride, other_stride, rows, float(eps), offset, width, mode, tile.rows, tile.block)
+    return norm_kernels.forward.plan(-(-rows // tile.rows), tile.warps, *scalars)
 
 
 def _forward(
@@ -46,30 +42,70 @@ def _forward(
     keep: bool,
 ) -> tuple[Tensor, Any, Any]:
     """The result, the sum under ADDED, and with `keep` the rows' statistics."""
-    width = weight.numel()
-    rows = x.numel() // (width or 1)
-    x_stride = other_stride = width
+    count, width = x.numel(), weight.numel()
     total = stats = None
     if mode == ADDED and other is not None:
-        total = fresh_like(x, torch.promote_types(x.dtype, other.dtype))
-        y = torch.empty_like(total)
-    elif x.is_contiguous():
-        y = torch.empty_like(x)
-    else:
-        y = fresh_like(x)
-    if not x.is_contiguous():
-        x, x_stride = as_rows(x, width)
-    if other is not None:
-        other, other_stride = as_rows(other, width)
+        total = fresh_like(x, None if x.dtype is other.dtype else torch.promote_types(x.dtype, other.dtype))
+    y = fresh_like(x if total is None else total)
+    x, x_stride = as_rows(x, width)
+    other, other_stride = (None, width) if other is None else as_rows(other, width)
     if keep:
-        stats = x.new_empty(2 * rows if mode == CENTRED else rows, dtype=torch.float32)
-    block, tile_rows, warps, _, _ = forward_tile(width)
-    _launch_forward(
-        -(-rows // tile_rows), warps,
-        x, other, weight.contiguous(), None if bias is None else bias.contiguous(), y, total, stats,
-        x_stride, other_stride, width, rows, float(eps), offset, mode, tile_rows, block, width > block,
-    )  # fmt: skip
+        stats = x.new_empty(count // (width or 1) * (2 if mode == CENTRED else 1), dtype=torch.float32)
+    plan = forward_plan(count, width, x_stride, other_stride, eps, offset, mode)
+    _run_forward(plan, x, other, weight.contiguous(), None if bias is None else bias.contiguous(), y, total, stats)
     return y, total, stats
+
+
+def _plain_norm(mode: int) -> Callable[..., Any]:
+    """Decoding is bound by this function's own time, so its usual case takes no detour."""
+
+    def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Any:
+        if _grad_enabled() and (x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)):
+            return _Norm.apply(x, None, weight, bias, eps, mode)
+        if not (x.is_contiguous() and weight.is_contiguous() and (bias is None or bias.is_contiguous())):
+            return _forward(x, None, weight, bias, eps, 0.0, mode, False)[0]
+        y, width = torch.empty_like(x), weight.numel()
+        _run_forward(forward_plan(x.numel(), width, width, width, eps, 0.0, mode), x, None, weight, bias, y, None, None)
+        return y
+
+    return norm
+
+
+class _BackwardPlans(NamedTuple):
+    """`row_sums` is there only for rows wider than a block."""
+
+    rows: int
+    groups: int
+    row_sums: Plan | None
+    main: Plan
+    partial_sums: Plan
+
+
+@functools.lru_cache(MOST_PLANS)
+def backward_plans(
+    count: int,
+    width: int,
+    strides: tuple[int, ...],
+    offset: float,
+    mode: int,
+    needed: tuple[bool, ...],
+    size: int,
+    device: int,
+) -> _BackwardPlans:
+    """`size` is the bytes of an element, by which the pipeline is cut to fit in shared memory."""
+    rows, fused = count // (width or 1), mode not in (RMS, CENTRED)
+    tile = configs.tile_for(configs.FUSED_NORM_BACKWARD if fused else configs.NORM_BACKWARD, width)
+    multiprocessors, shared = configs.capacity(device)
+    stage_bytes = tile.block * tile.rows * size * (3 if fused else 2) * tile.per_sm
+    stages = max(1, min(tile.stages, 1 + int(0.85 * shared) // stage_bytes))
+    blocks = -(-width // tile.block)
+    groups = min(-(-rows // tile.rows), -(-multiprocessors * tile.per_sm // (blocks or 1)))
+    row_sums = norm_kernels.wide_row_sums.plan(rows, tile.warps, *strides, rows, offset, width, mode, tile.block)
+    constants = (width, mode, *needed[2:], tile.rows, tile.block, stages)
+    main = norm_kernels.backward.plan(groups * blocks, tile.warps, *strides, rows, groups, offset, *constants)
+    block, tile_rows, warps, _, _ = configs.PARTIAL_SUMS
+    partial_sums = norm_kernels.sum_partials.plan(-(-width // block), warps, width, groups, tile_rows, block)
+    return _BackwardPlans(rows, groups, row_sums if blocks > 1 else None, main, partial_sums)
 
 
 def _backward(
@@ -79,36 +115,25 @@ def _backward(
     x, weight, bias, stats = saved
     dx = fresh_like(x) if needed[0] else None
     dgate = fresh_like(other) if needed[1] and other is not None else None
-    dweight = fresh_like(weight) if needed[2] else None
-    dbias = fresh_like(bias) if needed[3] else None
     width = weight.numel()
-    rows = x.numel() // (width or 1)
-    element_size = max(x.element_size(), 0 if other is None else other.element_size())
-    tile, programs = backward_tile(width, other is not None, element_size, x.get_device())
-    blocks = -(-width // tile.block)
-    groups = min(-(-rows // tile.rows), -(-programs // (blocks or 1)))
+    size = x.element_size() if other is None else max(x.element_size(), other.element_size())
     (x, x_stride), (dy, dy_stride) = as_rows(x, width), as_rows(dy, width)
     other, other_stride = (None, width) if other is None else as_rows(other, width)
-    weight, bias = weight.contiguous(), None if bias is None or dgate is None else bias.contiguous()
-    sizes = (x_stride, other_stride, dy_stride, width, rows)
+    weight, shift = weight.contiguous(), None if bias is None or dgate is None else bias.contiguous()
+    strides = (x_stride, other_stride, dy_stride)
+    plans = backward_plans(x.numel(), width, strides, offset, mode, needed, size, x.get_device())
 
-    sums = partial = None
-    if blocks > 1:
-        sums = stats.new_empty(2 * rows)
-        norm_kernels.wide_row_sums.launch(
-            rows, tile.warps, x, other, weight, dy, stats, sums, *sizes, offset, mode, tile.block
-        )
+    sums = partial = dweight = dbias = None
+    if plans.row_sums:
+        sums = stats.new_empty(2 * plans.rows)
+        norm_kernels.wide_row_sums.run(plans.row_sums, x, other, weight, dy, stats, sums)
     if needed[2] or needed[3]:
-        partial = stats.new_empty((1 + needed[3]) * groups * width)
-    norm_kernels.backward.launch(
-        groups * blocks, tile.warps, x, other, weight, bias, dy, stats, sums, dx, dgate, partial,
-        *sizes, groups, offset, mode, needed[2], needed[3], tile.rows, tile.block, tile.stages,
-    )  # fmt: skip
+        partial = stats.new_empty((1 + needed[3]) * plans.groups * width)
+    norm_kernels.backward.run(plans.main, x, other, weight, shift, dy, stats, sums, dx, dgate, partial)
     if partial is not None:
-        block, tile_rows, warps, _, _ = configs.PARTIAL_SUMS
-        norm_kernels.sum_partials.launch(
-            -(-width // block), warps, partial, dweight, dbias, width, groups, tile_rows, block
-        )
+        dweight = torch.empty_like(weight) if needed[2] else None
+        dbias = fresh_like(bias) if needed[3] else None
+        norm_kernels.sum_partials.run(plans.partial_sums, partial, dweight, dbias)
     return dx, dgate, dweight, dbias
 
 
@@ -151,16 +176,8 @@ class _AddNorm(torch.autograd.Function):
         return dtotal if for_x else None, dtotal if for_residual else None, dweight, None, None
 
 
-def rms_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Any:
-    if _grad_enabled() and (x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)):
-        return _Norm.apply(x, None, weight, bias, eps, RMS)
-    return _forward(x, None, weight, bias, eps, 0.0, RMS, False)[0]
-
-
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Any:
-    if _grad_enabled() and (x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)):
-        return _Norm.apply(x, None, weight, bias, eps, CENTRED)
-    return _forward(x, None, weight, bias, eps, 0.0, CENTRED, False)[0]
+rms_norm = _plain_norm(RMS)
+layer_norm = _plain_norm(CENTRED)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float) -> Any:

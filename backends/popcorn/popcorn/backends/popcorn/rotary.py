@@ -1,68 +1,79 @@
 """Launchers and autograd for the rotary ops. A result keeps its input's layout, so no transpose costs a copy."""
 
 import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from popcorn.backends.popcorn import configs
+from popcorn.backends.popcorn.launch import MOST_PLANS, Plan
 from popcorn.backends.popcorn.rotary_kernels import rotate
-from popcorn.kernels._adapting import refuse_second_order
+from popcorn.backends.popcorn.rows import covering_block
+from popcorn.kernels._adapting import private_copy, refuse_second_order
 
-_NO_STRIDES = (0, 0, 0, 1)
+# A tensor's shape and strides, as (batch, heads, seq, head_dim).
+_Layout = tuple[tuple[int, ...], tuple[int, ...]]
+_ABSENT: _Layout = ((0, 0, 0, 0), (0, 0, 0, 1))
 
 
-@functools.cache
-def tile(q_heads: int, k_heads: int, half: int) -> tuple[int, int, int, int]:
-    """Warps, heads of q and of k in one step, and the block that covers half a head."""
+def _result_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Dense, with the outer axes in the input's order. An axis of size 1 keeps its stride, which means nothing."""
+    result, step = list(strides), shape[3]
+    for axis in sorted(range(3), key=lambda axis: (strides[axis] or math.inf, -axis)):
+        if shape[axis] != 1:
+            result[axis], step = step, step * shape[axis]
+    return tuple(result)
+
+
+@functools.lru_cache(MOST_PLANS)
+def plan_for(
+    q: _Layout, k: _Layout, tables: tuple[int, ...], interleaved: bool, backward: bool
+) -> tuple[Plan, tuple[int, ...], tuple[int, ...]]:
+    """The plan, and the strides of the two results. Tables with a batch axis hold each angle twice."""
+    batch, q_heads, seq, dim = q[0]
+    k_heads, doubled = k[0][1], len(tables) == 3
+    half = tables[-1] // 2 if doubled else tables[-1]
     block = 1 << max(half - 1, 1).bit_length()
-    most = max(1, configs.ROTARY.block // block)
+    # A head that is mostly passed through must not shrink the step.
+    most = max(1, configs.ROTARY.block // max(block, covering_block(dim) // 2))
     q_rows, k_rows = (min(most, 1 << max(heads - 1, 0).bit_length()) for heads in (q_heads, k_heads))
-    return max(1, configs.ROTARY.warps * q_rows // most), q_rows, k_rows, block
+    new_q, new_k = _result_strides(*q), _result_strides(*k)
+    strides = (*q[1][:3], *k[1][:3], *new_q[:3], *new_k[:3], seq * dim if doubled and tables[0] > 1 else 0)
+    constants = (q_heads, k_heads, dim, half, doubled, interleaved, backward, q_rows, k_rows, block)
+    warps = max(1, configs.ROTARY.warps * q_rows // most)
+    return rotate.plan(batch * seq, warps, *strides, seq, *constants), new_q, new_k
 
 
 def _rope(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, Any]:
-    q_strides, k_strides = q.stride(), _NO_STRIDES if k is None else k.stride()
-    if q_strides[3] != 1 or k_strides[3] != 1:
-        q, k = (None if x is None else x.clone(memory_format=torch.contiguous_format) for x in (q, k))  # type: ignore[assignment]
-        q_strides, k_strides = q.stride(), _NO_STRIDES if k is None else k.stride()
-    batch, q_heads, seq, dim = q.shape
-    new_q, new_q_strides = _fresh(q)
-    new_k, new_k_strides = (None, _NO_STRIDES) if k is None else _fresh(k)
-    k_heads = 0 if k is None else k.shape[1]
-    warps, q_rows, k_rows, block = tile(q_heads, k_heads, dim // 2)
-    rotate.launch(
-        batch * seq, warps, q, k, new_q, new_k, cos.contiguous(), sin.contiguous(),
-        *q_strides[:3], *k_strides[:3], *new_q_strides[:3], *new_k_strides[:3], 0 if cos.shape[0] == 1 else seq * dim,
-        seq, q_heads, k_heads, dim, dim // 2, True, False, backward, q_rows, k_rows, block,
-    )  # fmt: skip
+    q_layout, k_layout = (q.shape, q.stride()), _ABSENT if k is None else (k.shape, k.stride())
+    if q_layout[1][3] != 1 or k_layout[1][3] != 1:
+        return _rope(private_copy(q), None if k is None else private_copy(k), cos, sin, backward)
+    plan, q_strides, k_strides = plan_for(q_layout, k_layout, cos.shape, False, backward)
+    new_q = _fresh(q, q_layout, q_strides)
+    new_k = None if k is None else _fresh(k, k_layout, k_strides)
+    rotate.run(plan, q, k, new_q, new_k, cos.contiguous(), sin.contiguous())
     return new_q, new_k
 
 
-def _fresh(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    new = torch.empty_like(x)
-    strides = new.stride()
-    if strides[3] != 1:
-        # An input with zero strides does not say which axis is innermost.
-        new = x.new_empty(x.shape)
-        strides = new.stride()
-    return new, strides
+def _fresh(x: Tensor, layout: _Layout, strides: tuple[int, ...]) -> Tensor:
+    return torch.empty_like(x) if strides == layout[1] else x.new_empty_strided(layout[0], strides)
+
+
+def _heads_first(values: tuple[int, ...]) -> tuple[int, ...]:
+    return values[0], values[2], values[1], values[3]
 
 
 def _rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backward: bool) -> Tensor:
     if x.stride(3) != 1:
-        x = x.clone(memory_format=torch.contiguous_format)
-    batch, seq, heads, dim = x.shape
-    half = cos.shape[1]
-    x_batch, x_seq, x_head, _ = x.stride()
-    y, (y_batch, y_seq, y_head, _) = _fresh(x)
-    warps, rows, _, block = tile(heads, 0, half)
-    rotate.launch(
-        batch * seq, warps, x, None, y, None, cos.contiguous(), sin.contiguous(),
-        x_batch, x_head, x_seq, 0, 0, 0, y_batch, y_head, y_seq, 0, 0, 0, 0,
-        seq, heads, 0, dim, half, False, interleaved, backward, rows, 1, block,
-    )  # fmt: skip
+        x = private_copy(x)
+    shape, strides = x.shape, x.stride()
+    plan, y_strides, _ = plan_for(
+        (_heads_first(shape), _heads_first(strides)), _ABSENT, cos.shape, interleaved, backward
+    )
+    y = _fresh(x, (shape, strides), _heads_first(y_strides))
+    rotate.run(plan, x, None, y, None, cos.contiguous(), sin.contiguous())
     return y
 
 

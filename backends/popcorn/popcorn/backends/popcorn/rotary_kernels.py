@@ -45,8 +45,8 @@ def _rotate_heads(
         else:
             write(target + column, new_first, mask)
             write(target + HALF + column, new_second, mask)
-        for rest in range(2 * HALF, DIM, 2 * BLOCK):
-            kept = rest + tl.arange(0, 2 * BLOCK)[None, :]
+        for rest in range(2 * HALF, DIM, 128):
+            kept = rest + tl.arange(0, 128)[None, :]
             tl.store(target + kept, tl.load(source + kept, mask=live & (kept < DIM)), mask=live & (kept < DIM))
 
 

@@ -13,6 +13,8 @@ def as_rows(tensor: Tensor, width: int) -> tuple[Tensor, int]:
 
 
 def fresh_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    if dtype is None and tensor.is_contiguous():
+        return torch.empty_like(tensor)
     return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
 
 

@@ -1,5 +1,6 @@
 """Softmax over the last axis. A WIDE row is read twice, the second time mostly from the L2 cache."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from popcorn.backends.popcorn import configs
 from popcorn.backends.popcorn.language import LOWEST, exp, read, steps, write
-from popcorn.backends.popcorn.launch import Kernel
+from popcorn.backends.popcorn.launch import MOST_PLANS, Kernel, Plan
 from popcorn.backends.popcorn.rows import as_rows, fresh_like
 from popcorn.kernels._adapting import refuse_second_order
 
@@ -85,13 +86,19 @@ def backward(
         write(dx_at, y * (dy - tl.sum(y * dy, 1)[:, None]), mask)
 
 
+@functools.lru_cache(MOST_PLANS)
+def plan_for(count: int, width: int, stride: int, is_backward: bool) -> Plan:
+    kernel, table = (backward, configs.SOFTMAX_BACKWARD) if is_backward else (forward, configs.SOFTMAX)
+    rows, tile = count // (width or 1), configs.tile_for(table, width)
+    return kernel.plan(
+        -(-rows // tile.rows), tile.warps, stride, width, rows, tile.rows, tile.block, width > tile.block
+    )
+
+
 def _forward(x: Tensor) -> Tensor:
-    width = x.shape[-1]
-    rows = x.numel() // (width or 1)
-    y = fresh_like(x)
+    y, width = fresh_like(x), x.shape[-1]
     x, stride = as_rows(x, width)
-    block, tile_rows, warps, _, _ = configs.tile_for(configs.SOFTMAX, width)
-    forward.launch(-(-rows // tile_rows), warps, x, y, stride, width, rows, tile_rows, block, width > block)
+    forward.run(plan_for(x.numel(), width, stride, False), x, y)
     return y
 
 
@@ -106,12 +113,9 @@ class _Softmax(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Tensor:
         refuse_second_order()
         y = ctx.saved_tensors[0].contiguous()
-        width = y.shape[-1]
-        rows = y.numel() // (width or 1)
-        dx = torch.empty_like(y)
+        dx, width = torch.empty_like(y), y.shape[-1]
         dy, stride = as_rows(dy, width)
-        block, tile_rows, warps, _, _ = configs.tile_for(configs.SOFTMAX_BACKWARD, width)
-        backward.launch(-(-rows // tile_rows), warps, y, dy, dx, stride, width, rows, tile_rows, block, width > block)
+        backward.run(plan_for(y.numel(), width, stride, True), y, dy, dx)
         return dx
 
 
