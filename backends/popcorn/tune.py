@@ -84,9 +84,11 @@ def _row_work(table: str, width: int, elements: int) -> list[Work]:
 
 
 def _row_tiles(block: int, persistent: bool) -> list[Tile]:
-    shapes = itertools.product((2, 4, 8, 16, 32), (16, 32, 64) if block > 4096 else (16, 32))
+    shapes = itertools.product(
+        (2, 4, 8, 16, 32), (16, 32, 64) if block > 4096 else (16, 32) if block > 512 else (8, 16)
+    )
     tiles = [Tile(block, 32 * warps * each // block, warps) for warps, each in shapes if block <= 32 * warps * each]
-    tiles = [tile for tile in tiles if tile.rows * block <= max(block, min(4 * block, 8192), 2048)]
+    tiles = [tile for tile in tiles if tile.rows * block <= max(block, 8192)]
     if not persistent:
         return tiles
     depths = itertools.product((tile for tile in tiles if 4 <= tile.warps <= 16), (3, 4), (1, 2, 3, 4))

@@ -4,28 +4,27 @@ python tests/benchmarks/kernel_targets.py [OP ...] [--backend popcorn] [--main-s
 """
 
 import argparse
-import multiprocessing
-import os
 import statistics
 import time
-import warnings
 from typing import NamedTuple
 
 import torch
-import torch._inductor.compile_fx
+from pool import compile_together_then_time
 from rivals import rivals
 
 from popcorn import KERNELS
 from popcorn.declare.plan import dims_for, usual_case
 from popcorn.declare.samples import draw
 from popcorn.measure.timer import Step, time_step
+from popcorn.measure.trial import as_outputs
 
 WIDTHS, VOCABULARIES = (4096, 768, 2880, 8192), (128256, 32000, 50257, 262144)
 # How often the forward and backward together must move the first tensor's bytes (for rope, those of q and k).
 PASSES = {"rms_norm": 5, "layer_norm": 5, "add_rms_norm": 8, "rms_norm_gated": 8, "swiglu": 8, "geglu": 8}
 PASSES |= {"softmax": 5, "rope": 4, "rotary_embedding": 4, "cross_entropy": 3, "selective_log_softmax": 3}
 WALL_OPS = ("rms_norm", "layer_norm", "add_rms_norm", "rms_norm_gated", "rope", "rotary_embedding")
-ROUNDS = 3
+RIVALS = ("eager", "Inductor", "Liger", "quack")
+ROUNDS, STACK = 3, 8
 
 
 class Row(NamedTuple):
@@ -102,45 +101,64 @@ def contenders(row):
     return found
 
 
+class Nothing(torch.autograd.Function):
+    """The least that any kernel behind a Python autograd function can cost the host."""
+
+    @staticmethod
+    def forward(ctx, x, *others):
+        ctx.count = len(others)
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, *[None] * ctx.count
+
+
+def stacked_wall_us(step, function):
+    """A call's share of the wall time when, as in a model, one backward serves many calls."""
+    layers = [
+        [a.detach().requires_grad_(a.requires_grad) if torch.is_tensor(a) else a for a in step.args]
+        for _ in range(STACK)
+    ]
+    leaves = [a for layer in layers for a in layer if torch.is_tensor(a) and a.requires_grad]
+
+    def both():
+        outputs = [output for layer in layers for output in as_outputs(function(*layer))]
+        torch.autograd.grad(outputs, leaves, step.upstream * STACK)
+
+    both()
+    return wall_us(both, 3) / STACK
+
+
+def sample(row, step, function):
+    """Busy time, wall time, and then the stacked wall time or the peak memory."""
+    if row.section == "decoding":
+        return 0, wall_us(step.forward, 300), 0
+    if row.section == "training":
+        timing = time_step(step)
+        stacked = stacked_wall_us(step, function) if row.op in WALL_OPS and row.main else 0
+        return timing.busy_us, wall_us(step, max(3, int(1e4 / timing.wall_us))), stacked
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return 0, wall_us(step, 1 if row.alone else 3), torch.cuda.max_memory_allocated() - before
+
+
 def measure(row, functions):
-    """For each contender: busy time, wall time and peak memory. Rounds are interleaved, so drift is shared."""
+    """Medians of interleaved rounds, so that the contenders share any drift in clocks."""
     steps = {name: step_of(row, function) for name, function in functions.items()}
     samples = {name: [] for name in steps}
-    for _ in range(1 if row.alone else 3 * ROUNDS if row.section == "decoding" else ROUNDS):
+    tenth = step_of(row._replace(tokens=row.tokens // 10), KERNELS[row.op]) if row.alone else None
+    for _ in range(5 * ROUNDS if row.section == "decoding" else ROUNDS):
         for name, step in steps.items():
-            if row.section == "training":
-                timing = time_step(step)
-                samples[name].append((timing.busy_us, wall_us(step, max(3, int(2e4 / timing.wall_us))), 0))
-            elif row.section == "decoding":
-                samples[name].append((0, wall_us(step.forward, 500), 0))
-            else:
-                before = torch.cuda.memory_allocated()
-                torch.cuda.reset_peak_memory_stats()
-                step()
-                samples[name].append((0, wall_us(step, 3), torch.cuda.max_memory_allocated() - before))
-    moved = sum(leaf.nbytes for leaf in steps["Popcorn"].leaves[: 1 + (row.op == "rope")]) * PASSES.get(row.op, 0)
-    chosen = KERNELS[row.op].explain(*steps["Popcorn"].args).backend
-    return (
-        {name: tuple(map(statistics.median, zip(*found, strict=True))) for name, found in samples.items()},
-        moved,
-        chosen,
-    )
-
-
-def work(assigned, backend, compiled, turn, results):
-    warnings.simplefilter("ignore")
-    try:
-        for op in KERNELS.values() if backend else ():
-            op[backend].__enter__()
-        prepared = [(row, contenders(row)) for row in assigned]
-    finally:
-        compiled.wait()
-    with turn:
-        for row, functions in prepared:
-            results.put((row, *measure(row, functions)))
-            torch.cuda.empty_cache()
-    # Exiting tears down a CUDA context, which would disturb whoever is timing.
-    compiled.wait()
+            samples[name].append(sample(row, step, functions[name]))
+        if tenth:
+            samples.setdefault("tenth", []).append((0, wall_us(tenth, 10), 0))
+    times = {name: tuple(map(statistics.median, zip(*found, strict=True))) for name, found in samples.items()}
+    ours = steps["Popcorn"]
+    idle = wall_us(step_of(row, Nothing.apply), 100) if row.op == "rms_norm" and row.grad and row.main else None
+    moved = sum(leaf.nbytes for leaf in ours.leaves[: 1 + (row.op == "rope")]) * PASSES.get(row.op, 0)
+    return times, moved, KERNELS[row.op].explain(*ours.args).backend, idle
 
 
 def machine_rates():
@@ -167,44 +185,54 @@ def mark(value, holds):
     return f"{value:.2f}" + ("" if holds else " ✗")
 
 
+def label(row, chosen):
+    name = f"`{row.op}`" + ("" if chosen == "popcorn" else f" (runs {chosen})")
+    return [
+        name,
+        "×".join(map(str, [row.tokens, *row.fixed.values()])) + ("" if row.grad or row.tokens < 9 else ", no gradient"),
+    ]
+
+
+def versus(times, column, holds, speed_up=False):
+    name, rival = best_rival(times, column)
+    ours = times["Popcorn"][column]
+    ratio = rival / ours if speed_up else ours / rival
+    return [f"{ours:.0f}", f"{name} {rival:.0f}", mark(ratio, holds(ratio))]
+
+
 def report(found, bytes_per_us, flops_per_us):
-    training, decoding, head = [], [], []
-    for row, times, moved, chosen in found:
-        label = [
-            f"`{row.op}`" + ("" if chosen == "popcorn" else f" ({chosen})"),
-            "×".join(map(str, [row.tokens, *row.fixed.values()])),
-        ]
-        busy, wall, _ = times["Popcorn"]
+    busy, wall, decoding, head = [], [], [], []
+    for row, times, moved, chosen, idle in found:
+        names, ours = label(row, chosen), times["Popcorn"]
+        if idle:
+            print(f"An autograd function that launches nothing takes {idle:.0f} µs, forward and backward.")
         if row.section == "training":
-            floor, (name, rival), (wall_name, rival_wall) = (
-                moved / bytes_per_us,
-                best_rival(times, 0),
-                best_rival(times, 1),
+            floor = moved / bytes_per_us
+            against = versus(times, 0, lambda ratio: ratio <= 1.02)
+            busy.append(
+                [*names, f"{floor:.0f}", against[0], mark(ours[0] / floor, ours[0] <= 1.1 * floor), *against[1:]]
             )
-            training.append([
-                *label, f"{floor:.0f}", f"{busy:.0f}", mark(busy / floor, busy <= 1.1 * floor), f"{name} {rival:.0f}",
-                mark(busy / rival, busy <= 1.02 * rival), f"{wall:.0f}", f"{wall_name} {rival_wall:.0f}",
-                mark(rival_wall / wall, row.op not in WALL_OPS or rival_wall >= 1.3 * wall),
-            ])  # fmt: skip
+            if ours[2]:
+                wall.append(
+                    [*names, *(c for at in (1, 2) for c in versus(times, at, lambda ratio: ratio >= 1.3, True))]
+                )
         elif row.section == "decoding":
-            versus, needed = ("Liger", 4) if row.op == "rope" else ("eager", 1)
-            others = [
-                f"{times[name][1]:.1f}" if name in times else "-" for name in ("eager", "Inductor", "Liger", "quack")
-            ]
-            ratio = times[versus][1] / wall if versus in times else float("nan")
-            decoding.append([*label, f"{wall:.1f}", *others, f"{mark(ratio, ratio >= needed)} of {needed} × {versus}"])
+            rival, needed = ("Liger", 4) if row.op == "rope" else ("eager", 1)
+            cells = [f"{times[name][1]:.1f}" if name in times else "-" for name in ("Popcorn", *RIVALS)]
+            ratio = times[rival][1] / ours[1] if rival in times else float("nan")
+            decoding.append([*names, *cells, f"{needed}× {rival}", mark(ratio, ratio >= needed)])
         else:
             floor = (6 if row.grad else 2) * row.tokens * row.fixed["hidden"] * row.fixed["vocab"] / flops_per_us
-            cells = [times.get(name) for name in ("Popcorn", "eager", "Inductor", "Liger")]
+            cells = [times.get(name) for name in ("Popcorn", *RIVALS[:3])]
             cells = [f"{cell[1] / 1e3:.2f} ({cell[2] / 2**20:,.0f})" if cell else "-" for cell in cells]
-            ratio = mark(wall / times["Inductor"][1], wall <= times["Inductor"][1]) if "Inductor" in times else "-"
-            head.append([label[1] + ("" if row.grad else ", no gradient"), f"{floor / 1e3:.1f}", *cells, ratio])
-    busy_headers = ["floor", "busy", "÷ floor", "best rival, busy", "÷ rival"]
-    table(["forward and backward, µs", "shape", *busy_headers, "wall", "best rival, wall", "speed-up"], training)
-    table(["forward, µs a call", "shape", "Popcorn", "eager", "Inductor", "Liger", "quack", "speed-up"], decoding)
-    table(
-        ["`linear_cross_entropy`, ms (extra MiB)", "floor", "Popcorn", "eager", "Inductor", "Liger", "÷ Inductor"], head
-    )
+            rival, most = ("tenth", 10.5) if row.alone else ("Inductor", 1)
+            ratio = ours[1] / times[rival][1] if rival in times else float("nan")
+            against = "a tenth of the tokens" if row.alone else rival
+            head.append([*names, f"{floor / 1e3:.1f}", *cells, against, mark(ratio, ratio <= most)])
+    table(["GPU-busy µs", "shape", "floor", "Popcorn", "÷ floor", "best rival", "÷ rival"], busy)
+    table(["wall µs", "shape", "alone", "best rival", "speed-up", f"one of {STACK}", "best rival", "speed-up"], wall)
+    table(["forward µs", "shape", "Popcorn", *RIVALS, "target", "speed-up"], decoding)
+    table(["ms (extra MiB)", "shape", "floor", "Popcorn", *RIVALS[:3], "against", "ratio"], head)
 
 
 def main():
@@ -213,31 +241,16 @@ def main():
     parser.add_argument("--backend", help="force this backend instead of dispatching")
     parser.add_argument("--main-shapes", action="store_true", help="one shape an op")
     args = parser.parse_args()
-    # Unlike is_available, this leaves CUDA uninitialised, which forked workers need.
-    if not torch.cuda.device_count():
-        raise SystemExit("This benchmark needs a CUDA GPU, and this machine has none.")
     wanted = [row for row in rows() if (row.main or not args.main_shapes) and (not args.ops or row.op in args.ops)]
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    context, count = multiprocessing.get_context("fork"), min(len(wanted), os.cpu_count(), 16)
-    compiled, turn, results = context.Barrier(count), context.Lock(), context.Queue()
-    shared = (args.backend, compiled, turn, results)
-    workers = [context.Process(target=work, args=(wanted[at::count], *shared), daemon=True) for at in range(count)]
-    for worker in workers:
-        worker.start()
-    found = []
-    while len(found) < len(wanted) and not any(worker.exitcode for worker in workers):
-        time.sleep(0.2)
-        while not results.empty():
-            found.append(results.get())
-    for worker in workers:
-        worker.kill()
-        worker.join()
+    for op in KERNELS.values() if args.backend else ():
+        op[args.backend].__enter__()
+    found = [(row, *result) for row, result in compile_together_then_time(wanted, contenders, measure)]
     bytes_per_us, flops_per_us = machine_rates()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: ", end="")
     print(f"copies at {bytes_per_us / 1e6:.2f} TB/s, multiplies at {flops_per_us / 1e6:.0f} TFLOP/s.")
-    report(sorted(found, key=lambda result: wanted.index(result[0])), bytes_per_us, flops_per_us)
+    report(found, bytes_per_us, flops_per_us)
     if len(found) < len(wanted):
-        raise SystemExit(f"A worker failed, so {len(wanted) - len(found)} rows are missing.")
+        raise SystemExit(f"{len(wanted) - len(found)} rows failed.")
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ class Examiner:
         kind = self._spec.kind(case)
         return any(
             entry.status != "pass" or (entry.thorough and (entry.timing is not None or not timed))
-            for entry, remoteness, _ in self._ledger.fresh(impl.name, environment_of(device))
+            for entry, remoteness, *_ in self._ledger.fresh(impl.name, environment_of(device))
             if remoteness == 0 and entry.kind == kind and entry.dims == case.dims
         )
 

@@ -1,6 +1,7 @@
 """One op's evidence, local over shipped, kept in step with the folders that hold it."""
 
 import os
+import statistics
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,15 +13,22 @@ from popcorn.errors import CacheWarning, StoreError
 from popcorn.evidence import store
 from popcorn.evidence.cache import Entry, summarise
 from popcorn.evidence.environment import Environment
-from popcorn.evidence.record import Record
+from popcorn.evidence.record import Record, Timing
+
+_FEWEST_FOR_A_MEDIAN = 5
+_HOST_NOISE = 4.0
 
 
 class Evidence(NamedTuple):
-    """`remoteness` is 0 for this very environment; it grows by 1 for other versions and by 2 for another model."""
+    """`remoteness` is 0 for this very environment; it grows by 1 for other versions and by 2 for another model.
+
+    `steady` is the entry's timing with the noise of a single host measurement taken out.
+    """
 
     entry: Entry
     remoteness: int
     shipped: bool
+    steady: Timing | None
 
     @property
     def precedence(self) -> tuple[int, bool]:
@@ -77,10 +85,11 @@ class Ledger:
         with self._lock:
             if (name, place) not in self._fresh:
                 library = self._subject.named(name).library
+                stored = self._loaded().get((name, place.arch), ())
+                fresh = [(entry, shipped) for entry, shipped in stored if self._subject.staleness(entry) is None]
                 self._fresh[name, place] = [
-                    Evidence(entry, _remoteness(entry, place, library), shipped)
-                    for entry, shipped in self._loaded().get((name, place.arch), ())
-                    if self._subject.staleness(entry) is None
+                    Evidence(entry, _remoteness(entry, place, library), shipped, steady)
+                    for (entry, shipped), steady in zip(fresh, _steadied(fresh), strict=True)
                 ]
             return self._fresh[name, place]
 
@@ -102,3 +111,23 @@ def _remoteness(entry: Entry, place: Environment, library: str) -> int:
     there = entry.environment
     other_versions = (there.torch, there.triton, entry.library) != (place.torch, place.triton, library)
     return 2 * (there.model != place.model) + other_versions
+
+
+def _steadied(stored: list[tuple[Entry, bool]]) -> list[Timing | None]:
+    """Launching GPU work costs the host about the same at any size, so the median over sizes is the better figure.
+
+    A time far from that median, or of a call that waits for the GPU, does depend on its size and is kept.
+    """
+    hosts = defaultdict(list)
+    groups = [(entry.environment, entry.library, entry.kind, shipped) for entry, shipped in stored]
+    for group, (entry, _) in zip(groups, stored, strict=True):
+        if entry.timing and entry.timing.busy_us not in (None, entry.timing.host_us):
+            hosts[group].append(entry.timing.host_us)
+    usual = {group: statistics.median(times) for group, times in hosts.items() if len(times) >= _FEWEST_FOR_A_MEDIAN}
+
+    def steady(timing: Timing | None, median: float | None) -> Timing | None:
+        if timing is None or median is None or timing.busy_us == timing.host_us:
+            return timing
+        return timing._replace(host_us=median) if 1 / _HOST_NOISE < timing.host_us / median < _HOST_NOISE else timing
+
+    return [steady(entry.timing, usual.get(group)) for group, (entry, _) in zip(groups, stored, strict=True)]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 
@@ -15,11 +14,9 @@ from popcorn.dispatch.subject import size_of
 from popcorn.evidence.cache import Entry
 from popcorn.evidence.cost import cost_us, scaled
 from popcorn.evidence.environment import environment_of
-from popcorn.evidence.record import FAILURES, REFERENCE, Timing
+from popcorn.evidence.record import FAILURES, REFERENCE
 
 NEAR_TIE = 1.03
-# However cheap in a full queue, a choice may not take longer than this times the reference when timed alone.
-SLOWEST_ALONE = 1.1
 FURTHEST_SCALING = 4.0
 OTHER_SHAPE_CLASS, OTHER_ENVIRONMENT, OTHER_OPTION, OTHER_PRECISION = 2.0, 0.25, 0.3, 1.0
 
@@ -120,16 +117,11 @@ def _nearest_timing(call: Call, evidence: list[Evidence]) -> Evidence | None:
     return min((each for each in evidence if each.entry.timing and each.entry.grad == grad), key=gap, default=None)
 
 
-class _Expected(NamedTuple):
-    cost: float
-    wall: float
-    memory: int
-
-
-def _expected(call: Call, entry: Entry, scaling: float) -> _Expected:
-    assert entry.timing is not None
-    timing: Timing = scaled(entry.timing, scaling)
-    return _Expected(cost_us(timing, call.size.tokens, entry.grad), timing.wall_us, timing.peak_bytes or 0)
+def _expected(call: Call, evidence: Evidence, scaling: float) -> tuple[float, int]:
+    """Cost and peak memory."""
+    assert evidence.steady is not None
+    timing = scaled(evidence.steady, scaling)
+    return cost_us(timing, call.size.tokens, evidence.entry.grad), timing.peak_bytes or 0
 
 
 def _against_reference(call: Call, candidate: Candidate, timed: Evidence, baseline: list[Evidence]) -> Candidate:
@@ -142,15 +134,12 @@ def _against_reference(call: Call, candidate: Candidate, timed: Evidence, baseli
     beside = [each for each in baseline if each.entry.timing and each.entry.grad == timed.entry.grad]
     if not beside:
         return replace(candidate, objection="passed, but the reference is not timed", unmeasured=True)
-    reference = min(beside, key=gap).entry
-    growth = call.size.elements / max(timed.entry.size.elements, 1)
-    scaling = min(max(growth, 1 / FURTHEST_SCALING), FURTHEST_SCALING)
-    mine = _expected(call, timed.entry, scaling)
-    theirs = _expected(call, reference, scaling * timed.entry.size.elements / max(reference.size.elements, 1))
-    cost, memory = mine.cost / max(theirs.cost, 1e-9), (mine.memory + 1) / (theirs.memory + 1)
-    too_slow = cost < NEAR_TIE and mine.wall > SLOWEST_ALONE * theirs.wall
-    objection = f"alone it takes {mine.wall / theirs.wall:.2f}x the reference's time" if too_slow else ""
-    return replace(candidate, objection=objection, timed_by=timed, cost=cost, memory=memory)
+    reference = min(beside, key=gap)
+    elements = max(timed.entry.size.elements, 1)
+    scaling = min(max(call.size.elements / elements, 1 / FURTHEST_SCALING), FURTHEST_SCALING)
+    cost, memory = _expected(call, timed, scaling)
+    its_cost, its_memory = _expected(call, reference, scaling * elements / max(reference.entry.size.elements, 1))
+    return replace(candidate, timed_by=timed, cost=cost / max(its_cost, 1e-9), memory=(memory + 1) / (its_memory + 1))
 
 
 def assess(ledger: Ledger, impl: Implementation, call: Call, device: torch.device) -> Candidate:

@@ -35,10 +35,11 @@ def run(_plan, {tensors}):
     _kept, _programs, _warps, _scalars = _plan
     _device = {first}.get_device()
     {addresses}
-    _key = (_device, {tensor_key})
-    if _key not in _kept or _device != _current_device():
+    _key = (_device, {dtypes}, ({any_address}) & 15 and _alignments({each_address}))
+    _handle = _kept.get(_key)
+    if _handle is None or (_several_devices and _device != _current_device()):
         return _ordinary(_plan, _key, ({tensors},))
-    _run, _function, _cooperative, _pdl, _metadata, _annotations, _signature, _ = _kept[_key]
+    _run, _function, _cooperative, _pdl, _metadata, _annotations, _signature, _ = _handle
     if _programs:
         _run(_programs, 1, 1, _current_stream(_device), _function, {call})
 
@@ -52,6 +53,10 @@ Plan = tuple[dict[Any, Any], int, int, tuple[Any, ...]]
 
 def _integer_class(value: int) -> tuple[bool, bool, bool]:
     return value == 1, value % 16 == 0, -(2**31) <= value < 2**31
+
+
+def _alignments(*addresses: int) -> tuple[bool, ...]:
+    return tuple(address % 16 == 0 for address in addresses)
 
 
 class Kernel:
@@ -70,6 +75,8 @@ class Kernel:
             "_variants": self.variants.setdefault,
             "_ordinary": self._ordinary,
             "_integer_class": _integer_class,
+            "_alignments": _alignments,
+            "_several_devices": torch.cuda.device_count() > 1,
             "_current_device": getattr(torch._C, "_cuda_getDevice", None),
             "_current_stream": getattr(torch._C, "_cuda_getCurrentRawStream", None),
         }
@@ -97,6 +104,7 @@ class Kernel:
 
 
 def _source(annotations: dict[str, Any]) -> str:
+    """An absent tensor is compiled in as a constant, so the launcher ignores the 0 that stands for it."""
     first, *others = tensors = [name for name in annotations if name.endswith("_ptr")]
     scalars = list(annotations)[len(tensors) :]
     keyed = [name for name in scalars if annotations[name] is not tl.int64 and annotations[name] is not tl.float32]
@@ -105,10 +113,10 @@ def _source(annotations: dict[str, Any]) -> str:
         first=first,
         tensors=", ".join(tensors),
         scalars=", ".join(scalars),
-        addresses="; ".join(f"_{name} = None if {name} is None else {name}.data_ptr()" for name in tensors),
-        tensor_key=", ".join(
-            [f"{first}.dtype, _{first} & 15", *(f"{n} is None or ({n}.dtype, _{n} & 15)" for n in others)]
-        ),
+        addresses="; ".join(f"_{name} = 0 if {name} is None else {name}.data_ptr()" for name in tensors),
+        dtypes=", ".join([f"{first}.dtype", *(f"{name} is None or {name}.dtype" for name in others)]),
+        any_address=" | ".join(f"_{name}" for name in tensors),
+        each_address=", ".join(f"_{name}" for name in tensors),
         scalar_key=", ".join(name if annotations[name] is tl.constexpr else integer.format(name) for name in keyed),
         call=(_CONVENTION or "").format(arguments=", ".join([*(f"_{name}" for name in tensors), "*_scalars"])),
     )

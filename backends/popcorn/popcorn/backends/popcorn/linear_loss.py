@@ -34,8 +34,9 @@ class _Gradient(NamedTuple):
     factor: Tensor | None
 
 
-def _chunks(tokens: int, row_bytes: int) -> list[slice]:
-    most = max(256, CHUNK_BYTES // max(row_bytes, 1) // 256 * 256)
+def _chunks(tokens: int, row_bytes: int, training: bool) -> list[slice]:
+    """With no gradients to hold there is room for larger chunks, which multiply a little faster."""
+    most = max(256, CHUNK_BYTES * (1 if training else 2) // max(row_bytes, 1) // 256 * 256)
     even = -(-tokens // max(1, -(-tokens // most)))
     size = max(1, min(most, -(-even // 128) * 128))
     return [slice(start, min(start + size, tokens)) for start in range(0, tokens, size)]
@@ -70,7 +71,7 @@ class _Pass:
         self.vocab = len(weight)
         # cuBLAS's fast kernels, and ours, need aligned rows.
         self.stride = -(-self.vocab // 64) * 64
-        self.chunks = _chunks(len(self.labels), self.stride * setting.dtype.itemsize)
+        self.chunks = _chunks(len(self.labels), self.stride * setting.dtype.itemsize, any(needed))
         self.buffer = self.weight.new_empty(self.chunks[0].stop if self.chunks else 0, self.stride)
         self.losses = x.new_empty(len(self.labels), dtype=torch.float32)
 
