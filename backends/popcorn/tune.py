@@ -149,7 +149,9 @@ def searches() -> list[Search]:
         return Search(table, None, tiles, lambda count: [_loss_work(table, size, count) for size in VOCABULARIES])
 
     every = [*_row_searches(), gates("GLU_FORWARD"), gates("GLU_BACKWARD")]
-    every += [Search("ROTARY", None, flat((512, 1024, 2048)), _rotary_work)]
+    every += [Search("ROTARY", None, [Tile(256, 1, 1), Tile(512, 1, 1), *flat((512, 1024, 2048))], _rotary_work)]
+    sums = [Tile(block, rows, warps) for block in (16, 32, 64) for rows in (64, 128, 256) for warps in (4, 8)]
+    every += [Search("PARTIAL_SUMS", None, sums, functools.partial(_row_work, "NORM_BACKWARD", 768))]
     every += [losses(table) for table in ("LOSS_FORWARD", "LOSS_BACKWARD", "LOSS_IN_PLACE")]
     wanted = set(sys.argv[1:])
     return [s for s in every if not wanted or not wanted.isdisjoint((s.table, f"{s.table}:{s.key}"))]
@@ -203,7 +205,7 @@ def main() -> None:
         ranked = sorted(results, key=lambda result: sum(result[0]))
         _apply(search, ranked[0][1])
         print(search.table, search.key or "", flush=True)
-        for ratios, tile in ranked[:4]:
+        for ratios, tile in ranked[:6]:
             print(f"    Tile{tuple(tile)}", *(f"{ratio:.3f}" for ratio in ratios))
 
 

@@ -4,6 +4,7 @@ python tests/benchmarks/kernel_targets.py [OP ...] [--backend popcorn] [--main-s
 """
 
 import argparse
+import functools
 import statistics
 import time
 from typing import NamedTuple
@@ -84,9 +85,11 @@ def wall_us(step, repeats):
     return (time.perf_counter() - started) / repeats * 1e6
 
 
-def contenders(row):
+def contenders(backend, row):
     """Compiles each one. A rival that cannot take the shape is left out."""
     op = KERNELS[row.op]
+    if backend:
+        op[backend].__enter__()
     found = {"Popcorn": op} | ({} if row.alone else rivals(op, row.grad))
     for name, function in list(found.items()):
         try:
@@ -242,9 +245,8 @@ def main():
     parser.add_argument("--main-shapes", action="store_true", help="one shape an op")
     args = parser.parse_args()
     wanted = [row for row in rows() if (row.main or not args.main_shapes) and (not args.ops or row.op in args.ops)]
-    for op in KERNELS.values() if args.backend else ():
-        op[args.backend].__enter__()
-    found = [(row, *result) for row, result in compile_together_then_time(wanted, contenders, measure)]
+    prepare = functools.partial(contenders, args.backend)
+    found = [(row, *result) for row, result in compile_together_then_time(wanted, prepare, measure)]
     bytes_per_us, flops_per_us = machine_rates()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: ", end="")
     print(f"copies at {bytes_per_us / 1e6:.2f} TB/s, multiplies at {flops_per_us / 1e6:.0f} TFLOP/s.")

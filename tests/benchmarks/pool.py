@@ -1,4 +1,4 @@
-"""Runs a GPU benchmark's rows in forked workers, which compile side by side and then time one at a time."""
+"""Runs a GPU benchmark's rows in worker processes, which compile side by side and then time one at a time."""
 
 import multiprocessing
 import os
@@ -7,8 +7,6 @@ import traceback
 import warnings
 
 import torch
-import torch._inductor.compile_fx
-import torch._inductor.config
 
 
 def _attempt(function, *args):
@@ -23,7 +21,6 @@ def _attempt(function, *args):
 
 def _work(assigned, prepare, measure, barrier, turn, results):
     warnings.simplefilter("ignore")
-    torch._inductor.config.compile_threads = 1
     prepared = [(place, row, _attempt(prepare, row)) for place, row in assigned]
     barrier.wait()
     with turn:
@@ -35,10 +32,10 @@ def _work(assigned, prepare, measure, barrier, turn, results):
 
 def compile_together_then_time(rows, prepare, measure):
     """Returns `(row, measure(row, prepare(row)))` for each row that did not fail."""
-    # Unlike is_available, this leaves CUDA uninitialised, which forked workers need.
-    if not torch.cuda.device_count():
+    if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU, and this machine has none.")
-    context, count = multiprocessing.get_context("fork"), min(len(rows), os.cpu_count(), 16)
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    context, count = multiprocessing.get_context("spawn"), min(len(rows), os.cpu_count(), 16)
     results, found = context.Queue(), {}
     shared = (prepare, measure, context.Barrier(count), context.Lock(), results)
     workers = [context.Process(target=_work, args=([*enumerate(rows)][at::count], *shared)) for at in range(count)]
@@ -52,7 +49,7 @@ def compile_together_then_time(rows, prepare, measure):
     except KeyboardInterrupt:
         print("Interrupted: these are the rows measured so far.")
     finally:
-        for worker in workers:
+        for worker in multiprocessing.active_children():
             worker.kill()
             worker.join()
     return [(row, found[place]) for place, row in enumerate(rows) if found.get(place)]

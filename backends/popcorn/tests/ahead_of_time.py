@@ -26,7 +26,7 @@ def source_of(kernel, arguments):
     parameters = inspect.signature(kernel.jit.fn).parameters.values()
     for place, (parameter, value) in enumerate(zip(parameters, arguments, strict=True)):
         name, annotation = parameter.name, parameter.annotation
-        if annotation is tl.constexpr or value is None or (annotation is int and value == 1):
+        if annotation is tl.constexpr or value is None or (annotation is parameter.empty and value == 1):
             signature[name], constants[name] = "constexpr", value
         elif annotation in (tl.int64, tl.float32):
             signature[name] = "i64" if annotation is tl.int64 else "fp32"

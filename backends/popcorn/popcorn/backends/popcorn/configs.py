@@ -101,10 +101,10 @@ SOFTMAX_BACKWARD = {
     32768: Tile(32768, 1, 16),
 }
 WIDE_ROW = Tile(4096, 1, 8, 1, 2)
-PARTIAL_SUMS = _or_coarse(Tile(32, 128, 8), 4096, 4)
+PARTIAL_SUMS = _or_coarse(Tile(16, 256, 8), 4096, 4)
 GLU_FORWARD = _or_coarse(Tile(2048, warps=8))
 GLU_BACKWARD = _or_coarse(Tile(1024, warps=4))
-ROTARY = Tile(1024, warps=4)
+ROTARY = _or_coarse(Tile(1024, warps=2))
 LOSS_FORWARD = Tile(4096, warps=8)
 LOSS_FEW_ROWS = 512
 LOSS_FORWARD_FEW_ROWS = Tile(32768, warps=32)

@@ -67,6 +67,8 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         annotations = {name: p.annotation for name, p in inspect.signature(function).parameters.items()}
+        # Triton would read `int` as "always 32 bits".
+        function.__annotations__ = {name: kind for name, kind in annotations.items() if kind is not int}
         self.jit = triton.jit(
             function, do_not_specialize=[name for name in annotations if annotations[name] is tl.int64]
         )

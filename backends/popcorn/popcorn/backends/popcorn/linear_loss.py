@@ -10,7 +10,7 @@ from torch import Tensor
 
 from popcorn.backends.popcorn import configs, loss_kernels
 from popcorn.backends.popcorn.loss import Scoring, fitted, reduce, row_losses
-from popcorn.kernels._adapting import needs_grad, product_dtype, refuse_second_order
+from popcorn.kernels._adapting import dense, needs_grad, product_dtype, refuse_second_order
 
 CHUNK_BYTES = 2**29
 # Each chunk rounds the weight's gradient once. Past this many, bfloat16 would lose too much, so it is summed in
@@ -67,10 +67,13 @@ class _Pass:
         self.labels = labels.reshape(-1).contiguous()
         self.x = x.reshape(len(self.labels), x.shape[-1])
         self.weight = weight.to(setting.dtype)
-        self.bias = None if bias is None else bias.to(setting.dtype)
+        self.bias = None if bias is None else dense(bias.to(setting.dtype))
         self.vocab = len(weight)
-        # cuBLAS's fast kernels, and ours, need aligned rows.
-        self.stride = -(-self.vocab // 64) * 64
+        # cuBLAS is several times slower unless sizes are multiples of 8, so an odd vocabulary's last words are
+        # multiplied apart, and rows are padded. With no padding it can add the bias before it rounds.
+        aligned = self.vocab // 8 * 8
+        self.parts = [part for part in (slice(0, aligned), slice(aligned, self.vocab)) if part.start < part.stop]
+        self.stride = self.vocab if bias is not None and aligned == self.vocab else -(-self.vocab // 64) * 64
         self.chunks = _chunks(len(self.labels), self.stride * setting.dtype.itemsize, any(needed))
         self.buffer = self.weight.new_empty(self.chunks[0].stop if self.chunks else 0, self.stride)
         self.losses = x.new_empty(len(self.labels), dtype=torch.float32)
@@ -105,7 +108,8 @@ class _Pass:
             gradient = self._logits(x)
             self._replace_by_gradient(gradient, chunk, factor)
             if dx is not None:
-                dx[chunk].addmm_(gradient, self.weight, beta=0, alpha=1 / gain)
+                for part in self.parts:
+                    dx[chunk].addmm_(gradient[:, part], self.weight[part], beta=int(part.start > 0), alpha=1 / gain)
             if dbias is not None:
                 dbias.add_(gradient.sum(0, dtype=torch.float32), alpha=1 / gain)
             if dweight is None:
@@ -114,7 +118,10 @@ class _Pass:
                 x = (x.float() * x_scale).half()
                 if dtype != torch.float16:
                     gradient = _rescaled(self.buffer[: len(x)], torch.float16, None)[:, : self.vocab]
-            dweight.addmm_(gradient.T, x, beta=int(chunk.start > 0), alpha=1 / len(self.chunks) if scaled else 1)
+            for part in self.parts:
+                dweight[part].addmm_(
+                    gradient[:, part].T, x, beta=int(chunk.start > 0), alpha=1 / len(self.chunks) if scaled else 1
+                )
 
         left = share if scaled else None
         factors = (left, None if x_scale is None else share * (len(self.chunks) / gain) / x_scale, left)
@@ -123,9 +130,12 @@ class _Pass:
 
     def _logits(self, x: Tensor) -> Tensor:
         logits = self.buffer[: len(x), : self.vocab]
-        if self.bias is None:
-            return torch.mm(x, self.weight.T, out=logits)
-        return logits.copy_(self.bias).addmm_(x, self.weight.T)
+        for part in self.parts:
+            if self.bias is None:
+                torch.mm(x, self.weight[part].T, out=logits[:, part])
+            else:
+                torch.addmm(self.bias[part], x, self.weight[part].T, out=logits[:, part])
+        return logits
 
     def _replace_by_gradient(self, logits: Tensor, chunk: slice, factor: Tensor) -> None:
         warps, block = fitted(configs.LOSS_IN_PLACE, self.vocab)

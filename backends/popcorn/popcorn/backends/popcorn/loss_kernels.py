@@ -229,7 +229,7 @@ def forward_and_gradient(
 ) -> None:
     """Replaces a temporary's logits by their gradient times `factor`, while the row is still in the L2 cache.
 
-    Rows are padded to an aligned `stride`, and the padding is overwritten too.
+    Any padding up to `stride` is overwritten too.
     """
     row = tl.program_id(0).to(tl.int64)
     start = row * stride

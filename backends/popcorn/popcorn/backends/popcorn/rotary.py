@@ -43,7 +43,8 @@ def plan_for(
     strides = (*q[1][:3], *k[1][:3], *new_q[:3], *new_k[:3], seq * dim if doubled and tables[0] > 1 else 0)
     constants = (q_heads, k_heads, dim, half, doubled, interleaved, backward, q_rows, k_rows, block)
     warps = max(1, configs.ROTARY.warps * q_rows // most)
-    return rotate.plan(batch * seq, warps, *strides, seq, *constants), new_q, new_k
+    blocks = math.ceil(q_heads / q_rows) + math.ceil(k_heads / k_rows)
+    return rotate.plan(batch * seq * blocks, warps, *strides, seq, *constants), new_q, new_k
 
 
 def _rope(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, Any]:

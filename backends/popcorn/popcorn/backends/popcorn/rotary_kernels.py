@@ -1,4 +1,4 @@
-"""One kernel for both rotary ops, forward and backward. A program rotates every head of one token."""
+"""One kernel for both rotary ops, forward and backward. A program rotates a block of one token's heads."""
 
 import triton
 import triton.language as tl
@@ -13,6 +13,7 @@ def _rotate_heads(
     y_at: tl.tensor,
     x_head: int,
     y_head: int,
+    start: tl.tensor,
     cos_first: tl.tensor,
     cos_second: tl.tensor,
     sin_first: tl.tensor,
@@ -24,30 +25,29 @@ def _rotate_heads(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    for start in range(0, HEADS, ROWS):
-        head = (start + tl.arange(0, ROWS))[:, None]
-        live = head < HEADS
-        source = x_at + head.to(tl.int64) * x_head
-        target = y_at + head.to(tl.int64) * y_head
-        if INTERLEAVED:
-            column = tl.arange(0, 2 * BLOCK)[None, :]
-            mask = live & (column < 2 * HALF)
-            first, second = tl.split(tl.reshape(read(source + column, mask), (ROWS, BLOCK, 2)))
-        else:
-            column = tl.arange(0, BLOCK)[None, :]
-            mask = live & (column < HALF)
-            first = read(source + column, mask)
-            second = read(source + HALF + column, mask)
-        new_first = first * cos_first - second * sin_first
-        new_second = second * cos_second + first * sin_second
-        if INTERLEAVED:
-            write(target + column, tl.reshape(tl.join(new_first, new_second), (ROWS, 2 * BLOCK)), mask)
-        else:
-            write(target + column, new_first, mask)
-            write(target + HALF + column, new_second, mask)
-        for rest in range(2 * HALF, DIM, 128):
-            kept = rest + tl.arange(0, 128)[None, :]
-            tl.store(target + kept, tl.load(source + kept, mask=live & (kept < DIM)), mask=live & (kept < DIM))
+    head = (start + tl.arange(0, ROWS))[:, None]
+    live = head < HEADS
+    source = x_at + head.to(tl.int64) * x_head
+    target = y_at + head.to(tl.int64) * y_head
+    if INTERLEAVED:
+        column = tl.arange(0, 2 * BLOCK)[None, :]
+        mask = live & (column < 2 * HALF)
+        first, second = tl.split(tl.reshape(read(source + column, mask), (ROWS, BLOCK, 2)))
+    else:
+        column = tl.arange(0, BLOCK)[None, :]
+        mask = live & (column < HALF)
+        first = read(source + column, mask)
+        second = read(source + HALF + column, mask)
+    new_first = first * cos_first - second * sin_first
+    new_second = second * cos_second + first * sin_second
+    if INTERLEAVED:
+        write(target + column, tl.reshape(tl.join(new_first, new_second), (ROWS, 2 * BLOCK)), mask)
+    else:
+        write(target + column, new_first, mask)
+        write(target + HALF + column, new_second, mask)
+    for rest in range(2 * HALF, DIM, 128):
+        kept = rest + tl.arange(0, 128)[None, :]
+        tl.store(target + kept, tl.load(source + kept, mask=live & (kept < DIM)), mask=live & (kept < DIM))
 
 
 @Kernel
@@ -84,8 +84,11 @@ def rotate(
     BLOCK: tl.constexpr,
 ) -> None:
     """The integers before `seq` are strides. A DOUBLED table has its own columns for the second of each pair."""
-    batch = (tl.program_id(0) // seq.to(tl.int32)).to(tl.int64)
-    position = (tl.program_id(0) % seq.to(tl.int32)).to(tl.int64)
+    Q_BLOCKS: tl.constexpr = (Q_HEADS + Q_ROWS - 1) // Q_ROWS
+    BLOCKS: tl.constexpr = Q_BLOCKS + (K_HEADS + K_ROWS - 1) // K_ROWS
+    token, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+    batch = (token // seq.to(tl.int32)).to(tl.int64)
+    position = (token % seq.to(tl.int32)).to(tl.int64)
     column = tl.arange(0, BLOCK)[None, :]
     angle = batch * table_batch + position * (2 * HALF if DOUBLED else HALF) + column
     cos_first = read(cos_ptr + angle, column < HALF)
@@ -99,14 +102,15 @@ def rotate(
         # The transpose of each pair's 2x2 matrix.
         sin_first, sin_second = -sin_second, -sin_first
 
-    _rotate_heads(
-        q_ptr + batch * q_batch + position * q_seq, new_q_ptr + batch * new_q_batch + position * new_q_seq,
-        q_head, new_q_head, cos_first, cos_second, sin_first, sin_second,
-        Q_HEADS, DIM, HALF, INTERLEAVED, Q_ROWS, BLOCK,
-    )  # fmt: skip
-    if k_ptr is not None:
+    if block < Q_BLOCKS:
+        _rotate_heads(
+            q_ptr + batch * q_batch + position * q_seq, new_q_ptr + batch * new_q_batch + position * new_q_seq,
+            q_head, new_q_head, block * Q_ROWS, cos_first, cos_second, sin_first, sin_second,
+            Q_HEADS, DIM, HALF, INTERLEAVED, Q_ROWS, BLOCK,
+        )  # fmt: skip
+    elif k_ptr is not None:
         _rotate_heads(
             k_ptr + batch * k_batch + position * k_seq, new_k_ptr + batch * new_k_batch + position * new_k_seq,
-            k_head, new_k_head, cos_first, cos_second, sin_first, sin_second,
+            k_head, new_k_head, (block - Q_BLOCKS) * K_ROWS, cos_first, cos_second, sin_first, sin_second,
             K_HEADS, DIM, HALF, INTERLEAVED, K_ROWS, BLOCK,
         )  # fmt: skip
