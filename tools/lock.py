@@ -6,7 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from environments import ROOT
+
 HEADER = "# Pinned from requirements.in by `nox -s lock`. torch pins its own CUDA libraries.\n"
 # They differ between torch's builds, so pinning them would tie a lock file to one build.
 _TORCH_CUDA = re.compile(r"cuda-(toolkit|bindings|pathfinder|python|core)$|nvidia-(?!cutlass)")

@@ -13,8 +13,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-BACKENDS = sorted(path.parent.name for path in ROOT.glob("backends/*/requirements.txt"))
+from environments import BACKENDS, ROOT, import_roots
 
 RUNNER = '''\
 """Popcorn's command line, from this folder's packages and the host's torch."""
@@ -65,9 +64,10 @@ def _fetch(pins: list[str], python: str, machine: str, site: Path) -> None:
 
 
 def _copy_project(site: Path) -> None:
-    for portion in [*ROOT.glob("*/popcorn"), *ROOT.glob("backends/*/popcorn")]:
-        if portion.parent.name != "backends" and not portion.parent.is_symlink():
-            shutil.copytree(portion, site / "popcorn", dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for root in import_roots():
+        shutil.copytree(
+            root / "popcorn", site / "popcorn", dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
 
 
 def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:

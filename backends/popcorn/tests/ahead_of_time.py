@@ -1,5 +1,6 @@
 """Compiles, with no GPU, every kernel that a set of calls would launch. Run as a script, outside the interpreter."""
 
+import gc
 import inspect
 import json
 import re
@@ -38,6 +39,10 @@ def source_of(kernel, arguments):
     return ASTSource(kernel.jit, signature, constants, hints)
 
 
+def name_of(kernel):
+    return f"{kernel.jit.fn.__module__.rpartition('.')[2]}.{kernel.jit.fn.__name__}"
+
+
 def compile_instead(kernel, plan, key, tensors):
     kept, _, warps, scalars = plan
     key, arguments = (id(kept), key), (*tensors, *scalars)
@@ -45,7 +50,7 @@ def compile_instead(kernel, plan, key, tensors):
         target = GPUTarget("cuda", int(sys.argv[1]), 32)
         binary = triton.compile(source_of(kernel, arguments), target, {"num_warps": warps})
         compiled[kernel, key] = {
-            "kernel": f"{kernel.jit.fn.__module__.rpartition('.')[2]}.{kernel.jit.fn.__name__}",
+            "kernel": name_of(kernel),
             "bytes": len(binary.asm["cubin"]),
             "shared": binary.metadata.shared,
             "vectorised": bool(re.search(r"ld\.global[.\w:]*\.v[248]|cp\.async", binary.asm["ptx"])),
@@ -63,8 +68,9 @@ def cases_of(spec, everything):
 
 if __name__ == "__main__":
     launch.Kernel._ordinary = compile_instead
-    configs.capacity = lambda device: (132, 228 * 1024)
+    configs.capacity = lambda device: (132, (164 if sys.argv[1] == "80" else 228) * 1024)
     for op in popcorn.KERNELS.values():
         for case in cases_of(op.spec, everything=len(sys.argv) > 2):
             Step(op.spec, op.subject.named("popcorn").load(), case, draw(op.spec, case, torch.device("cpu")))()
-    print(json.dumps(list(compiled.values())))
+    declared = [name_of(each) for each in gc.get_objects() if type(each) is launch.Kernel]
+    print(json.dumps([declared, list(compiled.values())]))

@@ -15,8 +15,11 @@ from popcorn.evidence.cache import Entry
 from popcorn.evidence.cost import cost_us, scaled
 from popcorn.evidence.environment import environment_of
 from popcorn.evidence.record import FAILURES, REFERENCE
+from popcorn.measure.faults import scrub
 
 NEAR_TIE = 1.03
+# A backward in Python varies far more on the host than torch's own, so a narrow win on host time is not trusted.
+PYTHON_BACKWARD_MARGIN = 1.25
 FURTHEST_SCALING = 4.0
 OTHER_SHAPE_CLASS, OTHER_ENVIRONMENT, OTHER_OPTION, OTHER_PRECISION = 2.0, 0.25, 0.3, 1.0
 
@@ -85,13 +88,13 @@ def recorded_failure(call: Call, evidence: list[Evidence]) -> str | None:
         if any(each.entry.dims == entry.dims and each.precedence < failure.precedence for each in rivals):
             continue
         if entry.breach:
-            return f"breaks the op's contract: {entry.reason}"
+            return f"breaks the op's contract: {scrub(entry.reason)}"
         reach = call.verdict_distance(entry)
         if not any(
             each.remoteness <= failure.remoteness and call.verdict_distance(each.entry) < reach for each in rivals
         ):
             where = Case(entry.dims, {}, {}).size_label()
-            return f"{entry.status} at the nearest case ({where}): {entry.reason}"
+            return f"{entry.status} at the nearest case ({where}): {scrub(entry.reason)}"
     return None
 
 
@@ -121,6 +124,12 @@ def _expected(call: Call, evidence: Evidence, scaling: float) -> tuple[float, in
     """Cost and peak memory."""
     assert evidence.steady is not None
     timing = scaled(evidence.steady, scaling)
+    if (
+        evidence.entry.grad
+        and evidence.entry.impl != REFERENCE
+        and evidence.steady.busy_us not in (None, timing.host_us)
+    ):
+        timing = timing._replace(host_us=timing.host_us * PYTHON_BACKWARD_MARGIN)
     return cost_us(timing, call.size.tokens, evidence.entry.grad), timing.peak_bytes or 0
 
 

@@ -86,6 +86,8 @@ class LiveFingerprint:
             yield from (value.__func__, value.__self__)
         elif isinstance(value, types.BuiltinFunctionType):
             yield value.__name__
+        elif isinstance(value, staticmethod | classmethod):
+            yield value.__func__
         elif isinstance(value, property):
             yield value.fget
         elif dataclasses.is_dataclass(value):

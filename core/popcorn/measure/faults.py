@@ -19,6 +19,7 @@ _STICKY = (
 )
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cublas_status_alloc_failed")
 _FOLDERS = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][^\s/\\'\":]+)+[/\\]")
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f]")
 _LONGEST_REASON = 300
 
 
@@ -41,4 +42,4 @@ def describe(error: BaseException) -> str:
 
 
 def scrub(text: str) -> str:
-    return " ".join(_FOLDERS.sub("", text).split())[:_LONGEST_REASON]
+    return " ".join(_FOLDERS.sub("", _TERMINAL_CODES.sub("", text)).split())[:_LONGEST_REASON]

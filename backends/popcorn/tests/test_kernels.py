@@ -1,0 +1,72 @@
+"""The first-party kernels before the whole judge: in Triton's interpreter, or on the GPU if there is one."""
+
+import pytest
+import torch
+
+from popcorn import KERNELS, DispatchError
+from popcorn.declare.plan import check_cases, dims_for, usual_case
+from popcorn.declare.samples import draw
+from popcorn.measure.judge import judge
+
+
+def verdict_on(op, case, device, thorough):
+    return judge(op.spec, op["popcorn"], case, draw(op.spec, case, device), device, thorough)
+
+
+def shortened(spec, case):
+    """The interpreter runs one program at a time, so it gets few rows."""
+    fixed = {dim: size for dim, size in case.dims.items() if dim not in spec.lengths}
+    return case._replace(
+        dims=dims_for(spec, 3 if spec.tokens(case.dims) < 9 else 18 if "seq" in spec.dims else 6, fixed)
+    )
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_hazard_in_bf16(name, triton_device):
+    op = KERNELS[name]
+    case = next(
+        item.case
+        for item in check_cases(op.spec, "cuda")
+        if item.case.grad and "odd" in op.spec.shape_class(item.case.dims).replace("even", "odd")
+    )
+    verdict = verdict_on(op, shortened(op.spec, case), triton_device, thorough=True)
+    assert verdict.status == "pass", verdict.reason
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_dtype_option_and_width(name, triton_device):
+    op = KERNELS[name]
+    cases = [item.case for item in check_cases(op.spec, "cpu") if max(item.case.dims.values()) < 100_000]
+    verdicts = [(case, verdict_on(op, shortened(op.spec, case), triton_device, thorough=False)) for case in cases]
+    assert [f"{case}: {verdict.reason}" for case, verdict in verdicts if verdict.status != "pass"] == []
+
+
+def test_a_norms_backward_adds_up_many_groups_of_rows(triton_device):
+    op = KERNELS["layer_norm"]
+    case = usual_case(op.spec, {"...": 203, "normalized_shape": 100}, "float32", True, {"bias": True})
+    assert verdict_on(op, case, triton_device, thorough=False).status == "pass"
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_head_in_several_chunks(dtype, triton_device, monkeypatch):
+    monkeypatch.setattr("popcorn.backends.popcorn.linear_loss.CHUNK_BYTES", 1)
+    monkeypatch.setattr("popcorn.backends.popcorn.linear_loss.MOST_BFLOAT16_CHUNKS", 1)
+    op = KERNELS["linear_cross_entropy"]
+    case = usual_case(op.spec, {"...": 260, "hidden": 8, "vocab": 19}, dtype, True, {"bias": True})
+    verdict = verdict_on(op, case, triton_device, thorough=False)
+    assert verdict.status == "pass", verdict.reason
+
+
+def test_a_label_out_of_range_gives_nan_and_reads_nothing(triton_device):
+    logits, labels = torch.zeros(3, 8, device=triton_device), torch.tensor([0, 2**40, -1], device=triton_device)
+    assert KERNELS["cross_entropy"](logits, labels, reduction="none", backend="popcorn").isnan().tolist() == [
+        False,
+        True,
+        True,
+    ]
+
+
+def test_second_order_gradients_are_refused_and_not_dropped(triton_device):
+    x = torch.randn(2, 8, device=triton_device, requires_grad=True)
+    with pytest.raises(DispatchError, match="backend='torch'"):
+        torch.autograd.grad(KERNELS["swiglu"](x, x, backend="popcorn").sum(), x, create_graph=True)

@@ -1,0 +1,32 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def local_cache(tmp_path, monkeypatch):
+    """Each test starts as a new process would: an empty local cache, no decisions, and no warning given yet."""
+    from popcorn.dispatch import notices, registry
+
+    monkeypatch.setenv("POPCORN_CACHE_DIR", str(tmp_path / "cache"))
+    for variable in ("POPCORN_VALIDATE", "POPCORN_BENCH", "POPCORN_SKIP_REPORTS"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(notices, "_given", set())
+    before = {name: (op, op.subject.implementations) for name, op in registry._loaded.items()}
+    for op, _ in before.values():
+        op._router.look()
+    yield tmp_path / "cache"
+    for op, implementations in before.values():
+        op.subject.implementations = implementations
+    for name, op in list(registry._loaded.items()):
+        if name not in before and not op.subject.built_in:
+            del registry._loaded[name]
+
+
+@pytest.fixture
+def triton_device(monkeypatch):
+    """The GPU, or the CPU under Triton's interpreter. Ask for it before anything imports Triton."""
+    import torch
+
+    if torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return torch.device("cpu")

@@ -1,0 +1,114 @@
+"""The project's tasks. `python dev.py nox -l` lists them, and needs nothing installed."""
+
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from xml.etree import ElementTree
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent / "tools"))
+
+from bazel_setup import bazel, registry_is_reachable
+from environments import BACKENDS, ROOT, ensure, project_variables
+
+# Sessions use the pinned environments under .envs, which Bazel shares.
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "test"]
+RESULTS, SHIPPED = ROOT / "results", ROOT / "reports" / "popcorn" / "reports"
+
+
+def _popcorn(session: nox.Session, environment: str, *args: str | Path, codes: tuple[int, ...] = (0,)) -> None:
+    session.run(ensure(environment), "-m", "popcorn.bench", *args, env=project_variables(), success_codes=codes)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Runs ruff on all code, and mypy on the source."""
+    tools = ensure("tools")
+    session.run(tools, "-m", "ruff", "check", ".")
+    session.run(tools, "-m", "ruff", "format", "--check", ".")
+    session.run(tools, "-m", "mypy", "--python-executable", ensure("core"), env={"PYTHONPATH": None})
+
+
+@nox.session
+def test(session: nox.Session) -> None:
+    """Runs every package's tests under Bazel, each backend's in its own environment."""
+    # Only the tools environment has the installer, and nox may be running from another.
+    session.run(ensure("tools"), "tools/bazel_setup.py")
+    names = ["core", *BACKENDS]
+    with ThreadPoolExecutor(2) as pool:
+        pythons = list(pool.map(ensure, names))
+    program, variables = bazel()
+    variables |= {
+        f"POPCORN_VENV_{name.upper()}": str(python.parents[1]) for name, python in zip(names, pythons, strict=True)
+    }
+    flags = [] if registry_is_reachable() else ["--config=offline"]
+    try:
+        session.run(program, "test", *flags, *(session.posargs or ["//..."]), env=variables)
+    finally:
+        _summarise(sorted((ROOT / "bazel-testlogs").glob("**/test.xml")))
+
+
+def _summarise(reports: list[Path]) -> None:
+    counts: Counter[str] = Counter()
+    for report in reports:
+        for case in ElementTree.parse(report).iter("testcase"):
+            tags = {child.tag for child in case}
+            counts["failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"] += 1
+    print(f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped")
+
+
+@nox.session
+def build(session: nox.Session) -> None:
+    """Builds the sdist and the wheel into dist/, then tests installs from the wheel and from git."""
+    shutil.rmtree(ROOT / "dist", ignore_errors=True)
+    session.run(ensure("tools"), "-m", "build", "--no-isolation", "--outdir", ROOT / "dist", ROOT, silent=True)
+    session.run(ensure("core"), "-m", "pytest", "-q", "tests/test_install.py", env=project_variables())
+
+
+@nox.session
+def lock(session: nox.Session) -> None:
+    """Pins every requirements.in into its requirements.txt."""
+    session.run(ensure("tools"), "tools/lock.py")
+
+
+@nox.session
+def merge(session: nox.Session) -> None:
+    """Merges results/* into the shipped evidence, drops what is stale, and checks the result."""
+    folders = session.posargs or [str(path.parent) for path in sorted(RESULTS.glob("*/records"))]
+    if not folders:
+        session.log("results/ is empty, so the shipped evidence is only checked")
+    else:
+        _popcorn(session, "core", "merge", *folders, "--out", SHIPPED, "--prune")
+    _popcorn(session, "core", "merge", "--check", SHIPPED)
+
+
+@nox.session
+def benchmarks(session: nox.Session) -> None:
+    """Measures dispatch's own overheads against their targets."""
+    command = ["-m", "pytest", "-q", "-s", "tests/benchmarks", *session.posargs]
+    session.run(ensure("core"), *command, env=project_variables())
+
+
+def _bench_session(backend: str) -> None:
+    def bench(session: nox.Session) -> None:
+        probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+        if subprocess.run([ensure(backend), "-c", probe], check=False).returncode:
+            manifest = f"import sys, popcorn.backends.{backend} as b; sys.exit('cpu' not in b.MANIFEST.devices)"
+            if subprocess.run([ensure(backend), "-c", manifest], env=project_variables(), check=False).returncode:
+                session.skip(f"This machine has no CUDA GPU, and {backend} needs one. Nothing was measured.")
+            session.warn(f"This machine has no CUDA GPU, so {backend} is measured on the CPU.")
+        # A kernel that fails is a result, not a failure of the session.
+        arguments = ["fill", "--backend", backend, "--out", str(RESULTS / backend), *session.posargs]
+        _popcorn(session, backend, *arguments, codes=(0, 1))
+
+    bench.__doc__ = f"Measures {backend} in its own environment, into results/{backend}. Arguments after -- go to fill."
+    nox.session(name=f"bench-{backend}")(bench)
+
+
+for name in BACKENDS:
+    _bench_session(name)

@@ -1,0 +1,66 @@
+"""Imports go one way, and a call imports little."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import popcorn
+
+CORE = ["errors", "declare", "evidence", "measure", "dispatch"]
+
+
+def allowed(importer, imported):
+    """Each is a module's name without "popcorn."."""
+    mine, theirs = importer[0], imported[0] if imported else "dispatch"
+    if mine in CORE:
+        return theirs in CORE[: CORE.index(mine) + 1]
+    if mine == "backends" and theirs == "backends":
+        return importer[1] == imported[1]
+    return mine == "bench" or theirs in (*CORE, "kernels")
+
+
+def test_no_module_imports_from_a_layer_above_it_or_from_another_backend():
+    edges = []
+    for folder in map(Path, popcorn.__path__):
+        for path in (path for path in folder.rglob("*.py") if path != folder / "__init__.py"):
+            for node in ast.walk(ast.parse(path.read_text())):
+                names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+                for name in [node.module] if isinstance(node, ast.ImportFrom) else names:
+                    if name.split(".")[0] == "popcorn":
+                        edges.append((path.relative_to(folder).with_suffix("").parts, name.split(".")[1:]))
+    assert len(edges) > 200 and [edge for edge in edges if not allowed(*edge)] == []
+
+
+def test_a_call_loads_one_op_and_no_library():
+    program = """
+import sys, torch
+before = set(sys.modules)
+from popcorn.kernels import rms_norm
+rms_norm(torch.ones(2, 8), torch.ones(8))
+print(*set(sys.modules) - before)
+"""
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    heavy = ("triton", "liger_kernel", "quack", "huggingface_hub", "pyarrow", "rich", "popcorn.bench", "torch._dynamo")
+    assert [name for name in loaded if name.startswith(heavy)] == []
+    assert [name for name in loaded if name.startswith("popcorn.kernels.") and name.count(".") > 2] == [
+        "popcorn.kernels.norm.rms_norm"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("version", "error", "message"),
+    [
+        (None, popcorn.BackendUnavailableError, "not installed: pip install liger-kernel==0.8.7"),
+        ("0.5.0", popcorn.BackendVersionError, "needs liger-kernel==0.8.7, but 0.5.0 is installed"),
+    ],
+)
+def test_a_missing_or_unsupported_library_is_skipped_unless_forced(version, error, message, monkeypatch):
+    import torch
+
+    monkeypatch.setattr("popcorn.dispatch.backends.library_version", lambda names: version)
+    assert popcorn.KERNELS["softmax"].available_backends() == ["torch"]
+    with pytest.raises(error, match=message):
+        popcorn.KERNELS["softmax"](torch.ones(2), backend="liger")

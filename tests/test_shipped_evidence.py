@@ -1,0 +1,69 @@
+"""What a Hopper GPU would be given from the shipped records, worked out with no GPU."""
+
+import pytest
+import torch
+
+from popcorn import KERNELS
+from popcorn.bench.cli import main
+from popcorn.declare.plan import dims_for, plan, usual_case
+from popcorn.dispatch.router import Router
+from popcorn.evidence.environment import Environment
+from popcorn.evidence.store import shipped_store
+
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def explain_on(monkeypatch):
+    monkeypatch.setattr("popcorn.dispatch.backends.device_refusal", lambda manifest, device: None)
+
+    def explain_on(arch, name, tokens, grad, libraries=None):
+        place = Environment("Another GPU", "Another GPU", arch, "2.13.0", "3.7.1")
+        versions = {"torch": "2.13.0", "triton": "3.7.1"} | (libraries or {})
+        monkeypatch.setattr("popcorn.dispatch.backends.library_version", lambda names: versions.get(names[0]))
+        for module in ("selection", "chooser"):
+            monkeypatch.setattr(f"popcorn.dispatch.{module}.environment_of", lambda device: place)
+        spec = KERNELS[name].spec
+        case = usual_case(spec, dims_for(spec, tokens, spec.sizes.models[0]), "bfloat16", grad)
+        return Router(KERNELS[name].subject).chooser.explain(case, GPU, None)
+
+    return explain_on
+
+
+def test_the_committed_cache_matches_its_records_and_none_is_stale(capsys):
+    assert main(["merge", "--check"]) == 0, capsys.readouterr()
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_backend_has_a_record_for_every_planned_case(name):
+    op = KERNELS[name]
+    entries = shipped_store().entries(name)
+    have = {(entry.impl, entry.kind, str(entry.dims)) for entry in entries}
+    for item in plan(op.spec, "cuda"):
+        takers = [impl.name for impl in op.subject.implementations.values() if not impl.limit_refusals(item.case)]
+        wanted = {
+            (impl, op.spec.kind(item.case), str(item.case.dims)) for impl in takers if item.timed or impl != "torch"
+        }
+        assert wanted <= have
+    assert {entry.status for entry in entries if entry.impl == "popcorn"} == {"pass"}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_hopper_gets_a_first_party_kernel_for_training_and_ampere_the_reference(name, explain_on):
+    explanation = explain_on("sm_90", name, 16000, grad=True)
+    assert explanation.backend == "popcorn" and "carried over" in str(explanation)
+    assert explain_on("sm_80", name, 16000, grad=True).backend == "torch"
+
+
+def test_decoding_gets_one_too(explain_on):
+    assert {explain_on("sm_90", name, 8, grad=False).backend for name in ("rms_norm", "swiglu", "rope")} == {"popcorn"}
+
+
+def test_a_librarys_recorded_fault_keeps_it_out(explain_on):
+    explanation = explain_on("sm_90", "cross_entropy", 8192, True, {"liger-kernel": "0.8.7"})
+    assert "a row of -inf" in next(each.objection for each in explanation.candidates if each.impl.name == "liger")
+
+
+def test_the_shipped_evidence_can_be_ignored(explain_on, monkeypatch):
+    monkeypatch.setenv("POPCORN_SKIP_REPORTS", "1")
+    assert explain_on("sm_90", "rms_norm", 8, grad=False).backend == "torch"
