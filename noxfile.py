@@ -1,5 +1,6 @@
 """The project's tasks. `python dev.py nox -l` lists them, and needs nothing installed."""
 
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
 
 from bazel_setup import bazel, registry_is_reachable
-from environments import BACKENDS, ROOT, ensure, project_variables
+from environments import BACKENDS, ENVS, ROOT, ensure, project_variables
 
 # Sessions use the pinned environments under .envs, which Bazel shares.
 nox.options.default_venv_backend = "none"
@@ -42,13 +43,15 @@ def test(session: nox.Session) -> None:
     names = ["core", *BACKENDS]
     with ThreadPoolExecutor(2) as pool:
         pythons = list(pool.map(ensure, names))
+    # In a file, so that a plain `bazel test //...` uses the same settings afterwards.
+    flags = [
+        f"--repo_env=POPCORN_VENV_{n.upper()}={python.parents[1]}" for n, python in zip(names, pythons, strict=True)
+    ]
+    flags += [] if registry_is_reachable() else ["--config=offline"]
+    (ENVS / "bazelrc").write_text("".join(f"common {shlex.quote(flag)}\n" for flag in flags))
     program, variables = bazel()
-    variables |= {
-        f"POPCORN_VENV_{name.upper()}": str(python.parents[1]) for name, python in zip(names, pythons, strict=True)
-    }
-    flags = [] if registry_is_reachable() else ["--config=offline"]
     try:
-        session.run(program, "test", *flags, *(session.posargs or ["//..."]), env=variables)
+        session.run(program, "test", *(session.posargs or ["//..."]), env=variables)
     finally:
         _summarise(sorted((ROOT / "bazel-testlogs").glob("**/test.xml")))
 

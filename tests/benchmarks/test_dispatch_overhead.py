@@ -1,6 +1,7 @@
 """What dispatch itself costs. Each figure is printed beside its target: `nox -s benchmarks`."""
 
 import itertools
+import os
 import shutil
 import statistics
 import subprocess
@@ -111,8 +112,10 @@ print(torch_done - started, imported - torch_done, time.perf_counter() - before)
 
 
 def start_up():
-    """Medians of torch's import, Popcorn's, and the first choice, each in a new process."""
-    runs = [subprocess.run([sys.executable, "-c", START_UP], capture_output=True, check=True) for _ in range(7)]
+    """Medians of torch's import, Popcorn's, and the first choice, each in a new process, from bytecode as installed."""
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-c", START_UP]
+    runs = [subprocess.run(command, capture_output=True, check=True, env=env) for _ in range(10)][1:]
     return [statistics.median(column) for column in zip(*(map(float, run.stdout.split()) for run in runs), strict=True)]
 
 

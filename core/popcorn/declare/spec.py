@@ -88,16 +88,20 @@ class OpSpec:
     follows_autocast: bool
     formula: str
     slack: tuple[float, str] | None
+    positional: tuple[str, ...] = field(init=False)
+    keyword_only: tuple[str, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        by_name = tuple(name for name, p in self.signature.parameters.items() if p.kind is p.KEYWORD_ONLY)
+        object.__setattr__(self, "keyword_only", by_name)
+        object.__setattr__(self, "positional", tuple(name for name in self.signature.parameters if name not in by_name))
 
     def call(self, function: Callable[..., Any], arguments: Arguments) -> Any:
         """Call the reference or an implementation."""
-        positional, keywords = [], {}
-        for name, parameter in self.signature.parameters.items():
-            if parameter.kind is parameter.KEYWORD_ONLY:
-                keywords[name] = arguments[name]
-            else:
-                positional.append(arguments[name])
-        return function(*positional, **keywords)
+        positional = [arguments[name] for name in self.positional]
+        if not self.keyword_only:
+            return function(*positional)
+        return function(*positional, **{name: arguments[name] for name in self.keyword_only})
 
     def present(self, case: Case) -> list[TensorParam]:
         return [param for param in self.tensors if param.name in case.dtypes]
@@ -126,7 +130,8 @@ class OpSpec:
                 parts.append(f"{option.name}=on")
         if case.autocast:
             parts.append(f"autocast={case.autocast}")
-        parts += [f"grad({param.name})" for param in self.tensors if param.usually_frozen and param.name in case.grad]
+        if case.grad:
+            parts += [f"grad({p.name})" for p in self.tensors if p.usually_frozen and p.name in case.grad]
         return " ".join([*parts, "grad" if case.grad else "no_grad"])
 
     def shape_class(self, dims: Dims) -> str:

@@ -26,6 +26,7 @@ MOST_RANKINGS = 2048
 class Chooser:
     def __init__(self, subject: Subject, ledger: Ledger) -> None:
         self._subject, self._ledger = subject, ledger
+        self._flat = not set(subject.spec.widths).isdisjoint(subject.spec.lengths)
         self.blocked: dict[tuple[str, str], str] = {}
         self.forget()
 
@@ -36,7 +37,7 @@ class Chooser:
     def order(self, case: Case, device: torch.device) -> list[Implementation]:
         """What to try, best first, ending with the reference."""
         (assessed, best), is_new = self._assessed(case, device)
-        if any(each.impl.limit_refusals(case) for each in best):
+        if any(each.impl.limits and each.impl.limit_refusals(case) for each in best):
             best = selection.ranked(self._with_limits(assessed, case, device))
         if is_new:
             self._announce(self._with_limits(assessed, case, device), best[0], case, device)
@@ -92,7 +93,8 @@ class Chooser:
         bucketed = dims | {name: _bucket(dims[name], name in spec.widths) for name in spec.lengths if name in dims}
         # Rounding must not move a call across the line past which offsets need 64 bits.
         near_huge = math.prod(dims.values()) > HUGE / 2 and HUGE / 2 < max(spec.element_counts(case)) < 2 * HUGE
-        return dims if near_huge or spec.shape_class(bucketed) != spec.shape_class(dims) else bucketed
+        other_class = self._flat and spec.shape_class(bucketed) != spec.shape_class(dims)
+        return dims if near_huge or other_class else bucketed
 
     @staticmethod
     def _with_limits(assessed: list[Candidate], case: Case, device: torch.device) -> list[Candidate]:

@@ -6,10 +6,12 @@ It covers the top-level statements that the entry reaches, across the modules of
 import ast
 import functools
 import importlib
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from popcorn.evidence.garbage import collection_paused
 from popcorn.evidence.syntax import Canonical, digest
 
 PROJECT_PACKAGES = ("popcorn.backends.", "popcorn.kernels.")
@@ -56,12 +58,18 @@ def _module(name: str) -> _Module | None:
     if not name.startswith(PROJECT_PACKAGES):
         return None
     top, group, *rest = name.split(".")
-    for folder in importlib.import_module(f"{top}.{group}").__path__:
-        base = Path(folder).joinpath(*rest)
-        for path in (base.with_suffix(".py"), base / "__init__.py"):
-            if path.is_file():
-                return _Module(path)
+    for folder in _folders_with(f"{top}.{group}", rest[0]):
+        base = os.path.join(folder, *rest)
+        for path in (f"{base}.py", os.path.join(base, "__init__.py")):
+            if os.path.isfile(path):
+                return _Module(Path(path))
     return None
+
+
+@functools.cache
+def _folders_with(package: str, child: str) -> list[str]:
+    folders = importlib.import_module(package).__path__
+    return [folder for folder in folders if not {child, f"{child}.py"}.isdisjoint(os.listdir(folder))]
 
 
 def _locate(dotted: str) -> Symbol | None:
@@ -75,6 +83,8 @@ def _locate(dotted: str) -> Symbol | None:
 _canonical = functools.cache(Canonical)
 
 
+# Syntax trees are many small objects, which would set off a collection of all that torch has allocated.
+@collection_paused()
 def adapter_fingerprint(entry: str) -> str:
     """`entry` is the dotted name of a function."""
     parts: set[str] = set()

@@ -1,11 +1,9 @@
 """Times a call's host work and GPU work apart, and measures its memory."""
 
-import contextlib
-import gc
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor
 
 from popcorn.declare.case import Case
 from popcorn.declare.spec import Arguments, OpSpec
+from popcorn.evidence.garbage import collection_paused
 from popcorn.evidence.record import Timing
 from popcorn.measure.trial import as_outputs, autocast, neutral_modes, random_like
 
@@ -58,7 +57,7 @@ def time_case(
 
 
 def time_step(step: Step) -> Timing:
-    with _without_collection():
+    with collection_paused():
         return _time_on_gpu(step) if step.device.type == "cuda" else _time_on_host(step)
 
 
@@ -129,14 +128,3 @@ def _repeats(each: float, seconds: float, most: int) -> int:
 def _summary(seconds: list[float]) -> tuple[float, float]:
     low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
     return round(median * 1e6, 2), round((high - low) * 1e6, 2)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
