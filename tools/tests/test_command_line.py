@@ -12,7 +12,7 @@ from popcorn.bench.cli import main
 from popcorn.evidence.store import Store, local_store
 
 MODULE = """
-import ctypes, os, time
+import ctypes, os, time, torch
 from jaxtyping import Float
 from torch import Tensor
 import popcorn
@@ -30,7 +30,7 @@ double.register("hungry")(lambda x: x.new_empty(2**46))
 
 @double.register("stalls")
 def stalls(x):
-    if x.requires_grad and "STALL" in os.environ:
+    if x.requires_grad and torch.is_grad_enabled() and "STALL" in os.environ:
         open(os.environ["STALL"], "w").write(str(os.getpid()))
         time.sleep(999)
     return x + x
