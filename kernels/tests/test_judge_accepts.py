@@ -1,6 +1,6 @@
 import pytest
 import torch
-from impostors import CORRECT
+from controls import CORRECT
 
 from popcorn import KERNELS
 from popcorn.declare.plan import check_cases
@@ -21,4 +21,7 @@ def test_a_correct_implementation_that_rounds_differently_passes(name):
         judge(spec, function, case, draw(spec, case, CPU), CPU, max(spec.element_counts(case)) <= MOST_ELEMENTS)
         for case in cases
     ]
-    assert len(cases) > 20 and [f"{c}: {v.reason}" for c, v in zip(cases, verdicts, strict=True) if v.status != "pass"] == []
+    assert (
+        len(cases) > 20
+        and [f"{c}: {v.reason}" for c, v in zip(cases, verdicts, strict=True) if v.status != "pass"] == []
+    )
