@@ -91,7 +91,7 @@ def test_a_length_never_seen(benchmark, free_choice):
 
 
 START_UP = """
-import time
+import gc, time
 started = time.perf_counter()
 import torch
 torch_done = time.perf_counter()
@@ -105,6 +105,8 @@ hopper = Environment("NVIDIA H200", "NVIDIA H200", "sm_90", "", "")
 chooser.environment_of = selection.environment_of = lambda device: hopper
 backends.install_refusal = backends.device_refusal = lambda *args: None
 x = torch.empty(8, 4096, dtype=torch.bfloat16)
+# Importing torch leaves a full collection due, which would fall on whatever allocates next.
+gc.collect()
 weight, before = x[0], time.perf_counter()
 assert rms_norm.explain(x, weight).backend == "popcorn"
 print(torch_done - started, imported - torch_done, time.perf_counter() - before)
