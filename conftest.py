@@ -5,14 +5,19 @@ import pytest
 def local_cache(tmp_path, monkeypatch):
     """Each test starts as a new process would: an empty local cache, no decisions, and no warning given yet."""
     from popcorn.dispatch import notices, registry
+    from popcorn.dispatch.objective import Objective
+    from popcorn.dispatch.settings import settings
 
     monkeypatch.setenv("POPCORN_CACHE_DIR", str(tmp_path / "cache"))
-    for variable in ("POPCORN_VALIDATE", "POPCORN_BENCH", "POPCORN_SKIP_REPORTS"):
-        monkeypatch.delenv(variable, raising=False)
+    for variable in ("VALIDATE", "BENCH", "SKIP_REPORTS", "OBJECTIVE", "FROZEN", "TRACE"):
+        monkeypatch.delenv(f"POPCORN_{variable}", raising=False)
+    for name, value in {"process_objective": Objective(), "frozen": None, "traces": (), "_variables": {}}.items():
+        monkeypatch.setattr(settings, name, value)
     monkeypatch.setattr(notices, "_given", set())
     before = {name: (op, op.subject.implementations) for name, op in registry._loaded.items()}
     for op, _ in before.values():
         op._router.look()
+        op._router.chooser.seen.clear()
     yield tmp_path / "cache"
     for op, implementations in before.values():
         op.subject.implementations = implementations

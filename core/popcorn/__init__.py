@@ -2,7 +2,7 @@
 
 import importlib
 from pkgutil import extend_path
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 # In a checkout, each folder holds a portion of this package.
 __path__ = extend_path(__path__, __name__)
@@ -14,6 +14,7 @@ from popcorn.declare.spec import Rule, Sizes
 from popcorn.dispatch.explanation import Explanation
 from popcorn.dispatch.op import Op
 from popcorn.dispatch.registry import KERNELS, register_kernel
+from popcorn.dispatch.settings import objective, set_objective
 from popcorn.errors import (
     ArgumentError,
     BackendUnavailableError,
@@ -22,10 +23,17 @@ from popcorn.errors import (
     DeclarationError,
     DispatchError,
     FallbackWarning,
+    FileFormatError,
     PopcornError,
     UnvalidatedWarning,
 )
 from popcorn.evidence.record import Record
+
+if TYPE_CHECKING:
+    from popcorn.bench.tune import tune
+    from popcorn.dispatch.frozen import freeze, load_frozen
+    from popcorn.dispatch.trace import trace
+    from popcorn.hf import patch, unpatch
 
 __version__ = "0.1.0"
 
@@ -42,6 +50,7 @@ __all__ = [
     "Domain",
     "Explanation",
     "FallbackWarning",
+    "FileFormatError",
     "Free",
     "Labels",
     "Limit",
@@ -57,11 +66,31 @@ __all__ = [
     "Switch",
     "Uniform",
     "UnvalidatedWarning",
+    "freeze",
+    "load_frozen",
+    "objective",
+    "patch",
     "register_kernel",
+    "set_objective",
+    "trace",
+    "tune",
+    "unpatch",
 ]
 
+# Where each name lives that is imported only when it is first used.
+_LATER = {
+    "freeze": "popcorn.dispatch.frozen",
+    "load_frozen": "popcorn.dispatch.frozen",
+    "trace": "popcorn.dispatch.trace",
+    "patch": "popcorn.hf",
+    "unpatch": "popcorn.hf",
+    "tune": "popcorn.bench.tune",
+}
 
-def __getattr__(name: str) -> ModuleType:
-    if name == "kernels":
-        return importlib.import_module("popcorn.kernels")
+
+def __getattr__(name: str) -> Any:
+    if name in ("kernels", "nn", "hf"):
+        return importlib.import_module(f"popcorn.{name}")
+    if name in _LATER:
+        return getattr(importlib.import_module(_LATER[name]), name)
     raise AttributeError(f"module 'popcorn' has no attribute {name!r}")

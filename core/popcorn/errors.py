@@ -29,6 +29,10 @@ class StoreError(PopcornError):
     """A records or cache file cannot be read or written."""
 
 
+class FileFormatError(PopcornError, ValueError):
+    """A workload or a file of frozen choices cannot be read."""
+
+
 class UnvalidatedWarning(UserWarning):
     """A call has no evidence, or only evidence from another shape or environment."""
 

@@ -23,7 +23,7 @@ def name_arguments(spec: OpSpec, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return dict(bound.arguments)
 
 
-def bind(spec: OpSpec, arguments: Arguments) -> tuple[Case, torch.device]:
+def bind(spec: OpSpec, arguments: Arguments, tensor_type: type[Any] = Tensor) -> tuple[Case, torch.device]:
     """Raises ArgumentError, naming the argument, what was expected and what came."""
     dims: dict[str, int] = {}
     sources: dict[str, tuple[str, Any]] = {}
@@ -32,7 +32,7 @@ def bind(spec: OpSpec, arguments: Arguments) -> tuple[Case, torch.device]:
     for param in spec.tensors:
         name = param.name
         tensor = arguments[name]
-        if not isinstance(tensor, Tensor):
+        if not isinstance(tensor, tensor_type):
             if tensor is None and param.optional:
                 continue
             _refuse(spec, name, f"a tensor {show(param.pattern)}", type(tensor).__name__)

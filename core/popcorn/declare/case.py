@@ -19,6 +19,15 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
+def spelled_dtype(word: object) -> str:
+    """The name of the dtype that a person means by `bf16`, `BF16` or `torch.bfloat16`."""
+    name = str(word).strip().lower().removeprefix("torch.")
+    dtype = vars(torch).get({short: long for long, short in _SHORT.items()}.get(name, name))
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"unknown dtype {word!r}: expected one like bf16, fp16, fp32 or int64")
+    return dtype_name(dtype)
+
+
 def short_dtype(name: str) -> str:
     return _SHORT.get(name, name)
 

@@ -61,6 +61,7 @@ class Manifest:
     `needs` maps a device type to a check that returns what this machine lacks, or None.
     An `interpretable` backend takes CPU tensors, and only those, under TRITON_INTERPRET=1.
     `fill` measures a `slow_to_compile` backend's rarer cases last.
+    `splits` names a mapping from each of its ops to a `Split`. Without it, a compiled backward reruns the forward.
     """
 
     name: str
@@ -75,3 +76,4 @@ class Manifest:
     min_capability: tuple[int, int] = (0, 0)
     interpretable: bool = False
     slow_to_compile: bool = False
+    splits: str | None = None

@@ -9,15 +9,18 @@ import torch
 from popcorn.declare.case import Case
 from popcorn.declare.spec import HUGE
 from popcorn.dispatch import selection
+from popcorn.dispatch.compiled_cost import for_compiled_code
 from popcorn.dispatch.explanation import Explanation, caveats
 from popcorn.dispatch.implementation import Implementation
 from popcorn.dispatch.ledger import Ledger
 from popcorn.dispatch.notices import warn_once
+from popcorn.dispatch.objective import Aim
 from popcorn.dispatch.selection import Call, Candidate
+from popcorn.dispatch.settings import settings
 from popcorn.dispatch.subject import Subject
-from popcorn.errors import UnvalidatedWarning
+from popcorn.errors import DispatchError, UnvalidatedWarning
 from popcorn.evidence.environment import environment_of
-from popcorn.evidence.record import REFERENCE
+from popcorn.evidence.record import FAILURES, REFERENCE
 
 BUCKETS_PER_DOUBLING = 4
 MOST_RANKINGS = 2048
@@ -28,18 +31,22 @@ class Chooser:
         self._subject, self._ledger = subject, ledger
         self._flat = not set(subject.spec.widths).isdisjoint(subject.spec.lengths)
         self.blocked: dict[tuple[str, str], str] = {}
+        # What `freeze` asks again.
+        self.seen: dict[Any, tuple[Case, torch.device, Aim]] = {}
         self.forget()
 
     def forget(self) -> None:
         self._rankings: dict[Any, tuple[list[Candidate], list[Candidate]]] = {}
         self._measured: dict[torch.device, set[tuple[int, ...]]] = {}
 
-    def order(self, case: Case, device: torch.device) -> list[Implementation]:
-        """What to try, best first, ending with the reference."""
-        (assessed, best), is_new = self._assessed(case, device)
+    def order(self, case: Case, device: torch.device, aim: Aim) -> list[Implementation]:
+        """What to try, best first, ending with the reference. A frozen choice comes alone."""
+        if (frozen := self._frozen(case, device, aim)) is not None:
+            return [frozen]
+        (assessed, best), is_new = self._assessed(case, device, aim)
         if any(each.impl.limits and each.impl.limit_refusals(case) for each in best):
-            best = selection.ranked(self._with_limits(assessed, case, device))
-        if is_new:
+            best = selection.ranked(self._with_limits(assessed, case, device), aim)
+        if is_new and not aim.compiled:
             self._announce(self._with_limits(assessed, case, device), best[0], case, device)
         order = []
         for each in best:
@@ -48,23 +55,54 @@ class Chooser:
                 break
         return order
 
-    def explain(self, case: Case, device: torch.device, forced: str | None) -> Explanation:
-        candidates = self._with_limits(self._assessed(case, device, remember=False)[0][0], case, device)
-        best = selection.ranked(candidates)
-        notes = ["the backend is forced"] if forced else caveats(best[0], case)
-        if not forced and self._lacks_evidence(candidates):
-            notes.append(f"nothing else is measured for this call: {self._remedy()}")
+    def is_unmeasured(self, case: Case, device: torch.device, aim: Aim) -> bool:
+        return settings.frozen is None and self._lacks_evidence(self._assessed(case, device, aim)[0][0])
+
+    def admits_every_length(self, impl: Implementation, case: Case, device: torch.device) -> bool:
+        """A failure blocks the lengths nearest to it, which a graph for many lengths cannot step around."""
+        call = Call(self._subject.spec, case)
+        evidence = self._ledger.fresh(impl.name, environment_of(device))
+        failures = [each.entry for each in evidence if each.entry.status in FAILURES and each.entry.kind == call.kind]
+        lengths = [{name: entry.dims[name] for name in self._subject.spec.lengths} for entry in failures]
+        cases = [case, *(case._replace(dims=case.dims | each) for each in lengths)]
+        if any(selection.recorded_failure(Call(self._subject.spec, each), evidence) for each in cases):
+            return False
+        return settings.frozen is not None or selection.admitting_pass(call, evidence)[0] is not None
+
+    def _frozen(self, case: Case, device: torch.device, aim: Aim) -> Implementation | None:
+        if (frozen := settings.frozen) is None:
+            return None
+        spec, impl = self._subject.spec, frozen.choice(self._subject, case, device, aim)
+        evidence = [] if impl.name == REFERENCE else self._ledger.fresh(impl.name, environment_of(device))
+        if failure := selection.recorded_failure(Call(spec, case), evidence):
+            raise DispatchError(f"{spec.name}[{impl.name!r}] is frozen in {frozen.path}, but here: {failure}")
+        return impl
+
+    def explain(self, case: Case, device: torch.device, forced: str | None, aim: Aim | None = None) -> Explanation:
+        aim = aim or Aim(settings.objective)
+        candidates = self._with_limits(self._assessed(case, device, aim, remember=False)[0][0], case, device)
+        best = selection.ranked(candidates, aim)
+        if forced:
+            notes = ["the backend is forced"]
+        elif settings.frozen and (frozen := self._frozen(case, device, aim)):
+            forced, notes = frozen.name, [f"the choice is frozen in {settings.frozen.path}"]
+        else:
+            notes = caveats(best[0], case)
+            notes += [f"the objective is {aim.objective}"] if aim.objective.name != "time" else []
+            if self._lacks_evidence(candidates):
+                notes.append(f"nothing else is measured for this call: {self._remedy()}")
+        notes += ["in compiled code, torch stands for the inlined reference"] if aim.compiled else []
         everyone = (*best, *(each for each in candidates if each.objection))
         name = forced or best[0].impl.name
         return Explanation(self._subject.spec.name, name, case, environment_of(device).device, everyone, tuple(notes))
 
     def _assessed(
-        self, case: Case, device: torch.device, remember: bool = True
+        self, case: Case, device: torch.device, aim: Aim, remember: bool = True
     ) -> tuple[tuple[list[Candidate], list[Candidate]], bool]:
         spec, rankings = self._subject.spec, self._rankings
         stand_in = self._stand_in(case, device)
         kind = spec.kind(case)
-        key = (kind, device, *stand_in.values())
+        key = (kind, device, aim, *stand_in.values())
         if (known := rankings.get(key)) is not None:
             return known, False
         call = Call(spec, case._replace(dims=stand_in))
@@ -74,11 +112,21 @@ class Chooser:
             else selection.assess(self._ledger, impl, call, device)
             for impl in self._subject.implementations.values()
         ]
-        known = assessed, selection.ranked(assessed)
+        if aim.compiled:
+            forward = Call(spec, call.case._replace(grad=()))
+            assessed = for_compiled_code(
+                call,
+                assessed,
+                lambda each: selection.assess(self._ledger, each.impl, forward, device),
+                fuses=not spec.sizes.scratch,
+            )
+        known = assessed, selection.ranked(assessed, aim)
         if len(rankings) >= MOST_RANKINGS:
             rankings.clear()
         if remember:
             rankings[key] = known
+            if len(self.seen) < MOST_RANKINGS:
+                self.seen.setdefault(key, (case, device, aim))
         return known, True
 
     def _stand_in(self, case: Case, device: torch.device) -> dict[str, int]:

@@ -11,7 +11,9 @@ from torch.autograd import forward_ad
 
 from popcorn.declare.options import Choice, Switch
 from popcorn.declare.spec import OpSpec, OptionParam, TensorParam
+from popcorn.dispatch import recompute
 from popcorn.dispatch.router import Router
+from popcorn.dispatch.settings import settings
 
 _TEMPLATE = """\
 def __call__(_self, {parameters}):
@@ -22,18 +24,20 @@ def __call__(_self, {parameters}):
     try:
         _key = (
             {key},
-            backend, validate, bench, _scope(), _grad_enabled(), {autocast}
+            backend, validate, bench, _scope(), _objective(), _grad_enabled(), {autocast}
             _transformed() or _jit_tracing() or _forward_ad._current_level,
         )
         _run = _lookup(_key)
     except (_AttributeError, _TypeError, _ValueError, _RuntimeError):
         _key = _run = None
+    if _saving_hooks(True) and (_region := _checkpoint_region()):
+        return _router.checkpointed(_region, _key, _run, {named}, backend, validate, bench)
     if _run is None:
-        return _router.miss(_key, {named}, backend, validate, bench)
+        return _router.miss(_key, {named}, backend, validate, bench)[0]
     try:
         return _run({passed})
     except _Exception as _error:
-        return _router.recover(_error, _run, {named}, backend)
+        return _router.recover(_error, _run, {named}, backend)[0]
 """
 
 
@@ -65,6 +69,9 @@ def generate_call(spec: OpSpec, router: Router) -> Callable[..., Any]:
         "_router": router,
         "_lookup": router.decisions.get,
         "_scope": router.scope.stack.get,
+        "_objective": settings.block_objective.get,
+        "_saving_hooks": recompute.active_hooks,
+        "_checkpoint_region": recompute.current_region,
         "_now": time.monotonic,
         "_is_compiling": torch.compiler.is_dynamo_compiling,
         "_grad_enabled": torch.is_grad_enabled,

@@ -41,15 +41,20 @@ class Examiner:
     def own(self, backend: str | None, device: torch.device, timed: bool) -> list[Record]:
         return self._stored(list(self._own(self._chosen(backend, None, device, timed), device, timed)))
 
-    def ensure(self, backend: str | None, case: Case, args: Arguments, device: torch.device, timed: bool) -> bool:
-        """Measures what has no record for this very case here. Returns whether there was any such thing."""
+    def ensure(
+        self, backend: str | None, case: Case, args: Arguments, device: torch.device, timed: bool
+    ) -> list[Record]:
+        """Measures what has no record for this very case here."""
+        impls = self.lacking(backend, case, device, timed)
+        if records := [self._examine(impl, case, args, device, True, timed) for impl in impls]:
+            self._ledger.add(records)
+        return records
+
+    def lacking(self, backend: str | None, case: Case, device: torch.device, timed: bool) -> list[Implementation]:
         pool = self._subject.implementations.values()
         wanted = [impl for impl in pool if backend in (None, impl.name) or impl.name == REFERENCE]
         takers = [impl for impl in wanted if (timed or impl.name != REFERENCE) and not impl.refusals(case, device)]
-        lacking = [impl for impl in takers if not self._has_record(impl, case, device, timed)]
-        if lacking:
-            self._ledger.add([self._examine(impl, case, args, device, True, timed) for impl in lacking])
-        return bool(lacking)
+        return [impl for impl in takers if not self._has_record(impl, case, device, timed)]
 
     def _has_record(self, impl: Implementation, case: Case, device: torch.device, timed: bool) -> bool:
         kind = self._spec.kind(case)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from popcorn.declare.case import Case
 from popcorn.dispatch.ledger import Evidence
+from popcorn.dispatch.objective import NEAR_TIE
 from popcorn.dispatch.selection import Candidate
 from popcorn.evidence.record import REFERENCE
 
@@ -30,9 +31,11 @@ class Explanation:
 
     def _outcome(self, candidate: Candidate) -> str:
         winner = next((each for each in self.candidates if each.impl.name == self.backend), None)
-        relative = (
-            "the reference" if candidate.impl.name == REFERENCE else f"{candidate.cost:.2f}x the reference's cost"
-        )
+        relative = f"{candidate.cost:.2f}x the reference's cost"
+        if candidate.impl.name == REFERENCE and candidate.cost == 1.0:
+            relative = "the reference"
+        if candidate.memory != 1.0:
+            relative += f", {candidate.memory:.2f}x its memory"
         if candidate.objection:
             return f"{'forced' if candidate is winner else 'out'}: {candidate.objection}"
         if candidate is winner:
@@ -40,7 +43,7 @@ class Explanation:
         if winner is None or winner is not self.candidates[0]:
             return f"not asked for: {relative}"
         if candidate.cost < winner.cost:
-            return f"lost a near-tie on memory: {relative}"
+            return f"lost {'a near-tie ' * (winner.cost <= NEAR_TIE * candidate.cost)}on memory: {relative}"
         return f"slower: {relative}"
 
 

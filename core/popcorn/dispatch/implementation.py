@@ -12,6 +12,7 @@ import torch
 from popcorn.declare.case import Case
 from popcorn.declare.manifest import Limit, Manifest
 from popcorn.declare.spec import OpSpec
+from popcorn.declare.split import Split
 from popcorn.dispatch import backends
 from popcorn.dispatch.backends import Refusal
 from popcorn.errors import BackendUnavailableError, DeclarationError
@@ -23,6 +24,8 @@ class Implementation:
     """A function that is already in memory."""
 
     manifest: Manifest | None = None
+    compiles_reference = False
+    has_split = False
 
     def __init__(self, name: str, function: Callable[..., Any], limits: Sequence[Limit] = ()) -> None:
         self.name = name
@@ -39,6 +42,10 @@ class Implementation:
         return ""
 
     @property
+    def compiled_fingerprint(self) -> str:
+        return self.fingerprint
+
+    @property
     def library(self) -> str:
         return ""
 
@@ -47,6 +54,9 @@ class Implementation:
 
     def load(self) -> Callable[..., Any]:
         return self._function
+
+    def load_split(self) -> Split | None:
+        return None
 
     def machine_refusal(self, device: torch.device) -> Refusal | None:
         return None
@@ -109,10 +119,13 @@ class Adapted(Implementation):
 
     manifest: Manifest
 
-    def __init__(self, manifest: Manifest, name: str, entry: str, limits: Sequence[Limit], spec: OpSpec | None) -> None:
+    def __init__(self, manifest: Manifest, name: str, entry: str, limits: Sequence[Limit], spec: OpSpec) -> None:
         self.manifest, self.name, self.limits = manifest, name, (*manifest.limits, *limits)
         self._module, _, self._attribute = f"{backends.PACKAGE}.{manifest.name}.{entry}".partition(":")
-        self._build_from = spec
+        self._spec = spec
+        self.compiles_reference = entry == manifest.any_op
+        self.has_split = manifest.splits is not None and name == manifest.name
+        self._splits = f"{backends.PACKAGE}.{manifest.name}.{manifest.splits}"
         self._loaded: Callable[..., Any] | None = None
 
     @functools.cached_property
@@ -120,6 +133,12 @@ class Adapted(Implementation):
         from popcorn.evidence.adapter_fingerprint import adapter_fingerprint
 
         return adapter_fingerprint(f"{self._module}.{self._attribute}")
+
+    @functools.cached_property
+    def compiled_fingerprint(self) -> str:
+        from popcorn.evidence.adapter_fingerprint import adapter_fingerprint
+
+        return adapter_fingerprint(self._splits.replace(":", ".")) if self.has_split else self.fingerprint
 
     @property
     def library(self) -> str:
@@ -138,8 +157,12 @@ class Adapted(Implementation):
             except Exception as error:
                 reason = f"{self.name} fails to import ({type(error).__name__}: {error}): {self.manifest.install}"
                 raise BackendUnavailableError(reason) from error
-            self._loaded = entry if self._build_from is None else entry(self._build_from)
+            self._loaded = entry(self._spec) if self.compiles_reference else entry
         return self._loaded
+
+    def load_split(self) -> Split | None:
+        module, _, attribute = self._splits.partition(":")
+        return getattr(importlib.import_module(module), attribute)[self._spec.name] if self.has_split else None
 
 
 def offered(spec: OpSpec, built_in: bool) -> list[Implementation]:
@@ -148,7 +171,7 @@ def offered(spec: OpSpec, built_in: bool) -> list[Implementation]:
         for adapter in manifest.adapters:
             if built_in and adapter.op == spec.name:
                 name = f"{manifest.name}:{adapter.variant}" if adapter.variant else manifest.name
-                found.append(Adapted(manifest, name, adapter.entry, adapter.limits, None))
+                found.append(Adapted(manifest, name, adapter.entry, adapter.limits, spec))
         if manifest.any_op:
             found.append(Adapted(manifest, manifest.name, manifest.any_op, (), spec))
     return found

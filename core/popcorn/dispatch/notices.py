@@ -1,9 +1,11 @@
 """Warnings that a process gives once."""
 
+import contextlib
 import os
 import sys
 import threading
 import warnings
+from collections.abc import Iterator
 
 _CORE = os.path.dirname(os.path.dirname(__file__))
 _MOST_SHOWN = 3
@@ -19,6 +21,19 @@ def warn_once(category: type[Warning], *messages: str, topic: str | None = None)
     if new:
         more = f"; and {len(new) - _MOST_SHOWN} more, which `popcorn info` lists" if len(new) > _MOST_SHOWN else ""
         warnings.warn(f"popcorn: {'; '.join(new[:_MOST_SHOWN])}{more}", category, stacklevel=_caller_level())
+
+
+@contextlib.contextmanager
+def silenced(*topics: str) -> Iterator[None]:
+    """Holds these topics back, without using up their one warning."""
+    with _lock:
+        new = set(topics) - _given
+        _given.update(new)
+    try:
+        yield
+    finally:
+        with _lock:
+            _given.difference_update(new)
 
 
 def _caller_level() -> int:

@@ -36,6 +36,8 @@ class Op:
         self.subject, self.spec = router.subject, router.spec
         self.name = self.__name__ = router.spec.name
         self.reference = router.spec.reference
+        parameters = router.spec.signature.parameters
+        self._defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
 
     @staticmethod
     def create(spec: OpSpec) -> "Op":
@@ -77,6 +79,22 @@ class Op:
     def explain(self, *args: Any, backend: str | None = None, **kwargs: Any) -> Explanation:
         """What this call would run, and why. Runs nothing."""
         return self._router.explain(name_arguments(self.spec, args, kwargs), backend)
+
+    def explain_compiled(self, *args: Any, backend: str | None = None, **kwargs: Any) -> Explanation:
+        """What this call would run under torch.compile, with these sizes fixed."""
+        return self._router.explain(name_arguments(self.spec, args, kwargs), backend, compiled=True)
+
+    def lean(self, *args: Any, otherwise: Callable[..., Any], **kwargs: Any) -> Any:
+        """A call that must not build the op's large temporary. It runs the best kernel even if the reference is
+        faster, and with no admitted kernel it returns `otherwise`, called with every argument.
+        """
+        names = self.spec.positional + self.spec.keyword_only
+        if torch.compiler.is_dynamo_compiling():
+            arguments = self._defaults | dict(zip(names, args, strict=False)) | kwargs
+        else:
+            arguments = name_arguments(self.spec, args, kwargs)
+        ran, result = self._router.lean(arguments)
+        return result if ran else self.spec.call(otherwise, arguments)
 
     def validate(
         self, *args: Any, backend: str | None = None, device: Device | None = None, **kwargs: Any

@@ -1,5 +1,6 @@
 """Everything that a call does when its key is new, or when its implementation raises."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -12,14 +13,16 @@ from torch.autograd import forward_ad
 from popcorn.declare.binding import bind
 from popcorn.declare.case import Case
 from popcorn.declare.spec import Arguments
-from popcorn.dispatch import selection
+from popcorn.dispatch import recompute, selection
 from popcorn.dispatch.chooser import Chooser
 from popcorn.dispatch.examiner import Examiner, refuse
 from popcorn.dispatch.explanation import Explanation
 from popcorn.dispatch.implementation import Implementation
 from popcorn.dispatch.ledger import Ledger
 from popcorn.dispatch.notices import warn_once
+from popcorn.dispatch.objective import Aim
 from popcorn.dispatch.scope import Scope
+from popcorn.dispatch.settings import settings
 from popcorn.dispatch.subject import Subject
 from popcorn.errors import DispatchError, FallbackWarning, UnvalidatedWarning
 from popcorn.evidence.environment import environment_of
@@ -28,10 +31,14 @@ from popcorn.evidence.store import switched_on
 from popcorn.measure.faults import describe, is_out_of_memory, is_sticky
 
 Result = TypeVar("Result")
+Run = Callable[..., Any]
 
 MOST_DECISIONS = 4096
 SECONDS_BETWEEN_LOOKS = 0.5
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+# On older releases, compiled code inlines the reference, and a forced backend runs outside the graph.
+_CALLS_FROM_GRAPHS = torch.__version__ >= (2, 11)  # type: ignore[operator]
+_serials = itertools.count()
 
 
 class _Measuring(threading.local):
@@ -55,9 +62,13 @@ class Router:
         self._always = (False, False)
         self._generation = 0
         self._lock = threading.RLock()
+        self.serial = str(next(_serials))
+        with settings.lock:
+            settings.routers.add(self)
 
     def look(self) -> None:
         """Notices records that another process wrote, and changed variables."""
+        settings.look()
         self.next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
         always = (switched_on("POPCORN_VALIDATE"), switched_on("POPCORN_BENCH"))
         if self.ledger.moved() or always != self._always:
@@ -83,13 +94,16 @@ class Router:
                 self.forget()
             return result
 
-    def miss(self, key: Any, arguments: Arguments, backend: str | None, validate: bool, bench: bool) -> Any:
+    def miss(
+        self, key: Any, arguments: Arguments, backend: str | None, validate: bool, bench: bool, lean: bool = False
+    ) -> tuple[Any, Run]:
+        """The result, and what gave it. With `lean` the reference is not run, and the result is None."""
         forced = self.scope.current() if backend is None else backend
         if obstacle := self._obstacle(arguments):
-            return self._reference_only(obstacle, arguments, forced)
+            return self._reference_only(obstacle, arguments, forced, lean), self.spec.reference
         case, device = bind(self.spec, arguments)
         if forced is not None:
-            self._require(self.subject.named(forced), case, device)
+            self.require(self.subject.named(forced), case, device)
         validate, bench = validate or self._always[0], bench or self._always[1]
         empty = 0 in case.dims.values()
         if (validate or bench) and not empty:
@@ -100,31 +114,83 @@ class Router:
 
         generation = self._generation
         if forced is not None:
-            run = self._forced(self.subject.named(forced), case, device, strict=validate or bench)
+            run = self.forced(self.subject.named(forced), case, device, strict=validate or bench)
             self._remember(key, run, generation)
-            return self.spec.call(run, arguments)
-        order = [self.subject.named(REFERENCE)] if empty else self.chooser.order(case, device)
-        result, impl = self._first_that_runs(order, case, arguments, [])
-        self._remember(key, impl.load(), generation)
+            self.note(None if empty else case, device, forced)
+            return None if lean and forced == REFERENCE else self.spec.call(run, arguments), run
+        aim = Aim(settings.objective, False, lean)
+        order = [self.subject.named(REFERENCE)] if empty else self.chooser.order(case, device, aim)
+        result, impl = self._first_that_runs(order, case, arguments, [], lean)
+        if settings.traces:
+            fallback = f"{order[0].name} raised" if impl is not order[0] else ""
+            if not (fallback or empty) and impl.name == REFERENCE and self.chooser.is_unmeasured(case, device, aim):
+                fallback = "no evidence"
+            self.note(None if empty else case, device, impl.name, fallback)
+        self._remember(key, run := impl.load(), generation)
+        return result, run
+
+    def lean(self, arguments: Arguments) -> tuple[bool, Any]:
+        """Whether a kernel ran, and its result."""
+        if torch.compiler.is_dynamo_compiling():
+            return self._from_graph(arguments, self.scope.mirror.forced, True)
+        if time.monotonic() > self.next_look:
+            self.look()
+        region = recompute.active_hooks(True) and recompute.current_region()
+        turn = region.turn(self.spec.name) if region else recompute.Turn(self.spec.name)
+        if turn.run is None:
+            result, turn.run = self.miss(None, arguments, None, False, False, lean=True)
+        else:
+            result = None if turn.run is self.spec.reference else self.spec.call(turn.run, arguments)
+        return result is not None, result
+
+    def checkpointed(
+        self, region: recompute.Region, key: Any, run: Run | None, arguments: Arguments, *choices: Any
+    ) -> Any:
+        """`choices` are the call's `backend`, `validate` and `bench`."""
+        turn = region.turn(self.spec.name)
+        if turn.run is not None:
+            return self.spec.call(turn.run, arguments)
+        if run is None:
+            result, turn.run = self.miss(key, arguments, *choices)
+            return result
+        try:
+            result, turn.run = self.spec.call(run, arguments), run
+        except Exception as error:
+            result, turn.run = self.recover(error, run, arguments, choices[0])
         return result
 
-    def recover(self, error: Exception, run: Callable[..., Any], arguments: Arguments, backend: str | None) -> Any:
+    def note(self, case: Case | None, device: torch.device | None, ran: str, fallback: str = "") -> None:
+        for trace in () if _measuring.active else settings.traces:
+            trace.note(self.spec, case, device, ran, fallback)
+
+    def recover(self, error: Exception, run: Run, arguments: Arguments, backend: str | None) -> tuple[Any, Run]:
         if backend is not None or self.scope.current() or run is self.spec.reference or not _recoverable(error):
             raise error
         case, device = bind(self.spec, arguments)
-        first, *rest = order = self.chooser.order(case, device)
+        first, *rest = order = self.chooser.order(case, device, Aim(settings.objective))
         if first.load() is not run:
-            return self._first_that_runs(order, case, arguments, [])[0]
-        return self._first_that_runs(rest, case, arguments, [(first, error)])[0]
+            result, impl = self._first_that_runs(order, case, arguments, [])
+        elif rest:
+            result, impl = self._first_that_runs(rest, case, arguments, [(first, error)])
+        else:
+            raise error
+        return result, impl.load()
 
     def traced(self, arguments: Arguments, backend: str | None) -> Any:
-        """The call as torch.compile sees it: the reference is inlined, so that the compiler fuses it."""
-        forced = self.scope.mirror.forced if backend is None else backend
-        if forced is None or forced in (REFERENCE, "inductor"):
-            return self.spec.call(self.spec.reference, arguments)
-        return torch.compiler.disable(self.miss)(None, arguments, forced, False, False)
+        """The call as torch.compile sees it."""
+        ran, result = self._from_graph(arguments, self.scope.mirror.forced if backend is None else backend, False)
+        return result if ran else self.spec.call(self.spec.reference, arguments)
 
-    def explain(self, arguments: Arguments, backend: str | None) -> Explanation:
+    def _from_graph(self, arguments: Arguments, forced: str | None, lean: bool) -> tuple[bool, Any]:
+        if _CALLS_FROM_GRAPHS:
+            from popcorn.dispatch import compiling
+
+            return compiling.traced(self, arguments, forced, lean)
+        if forced is None or forced in (REFERENCE, "inductor"):
+            return False, None
+        return True, torch.compiler.disable(self.miss)(None, arguments, forced, False, False)[0]
+
+    def explain(self, arguments: Arguments, backend: str | None, compiled: bool = False) -> Explanation:
         self.look()
         forced = self.scope.current() if backend is None else backend
         if forced is not None:
@@ -134,7 +200,7 @@ class Router:
         case, device = bind(self.spec, arguments)
         if forced is None and 0 in case.dims.values():
             return Explanation(self.spec.name, REFERENCE, case, device.type, notes=("the inputs are empty",))
-        return self.chooser.explain(case, device, forced)
+        return self.chooser.explain(case, device, forced, Aim(settings.objective, compiled))
 
     def bind_for_measuring(self, arguments: Arguments) -> tuple[Case, torch.device]:
         if obstacle := self._obstacle(arguments):
@@ -155,17 +221,24 @@ class Router:
             return "calls under torch.func or forward-mode differentiation"
         return "calls under torch.jit.trace" if torch._C._is_tracing() else None
 
-    def _reference_only(self, obstacle: str, arguments: Arguments, forced: str | None) -> Any:
-        if forced not in (None, REFERENCE):
+    def _reference_only(self, obstacle: str, arguments: Arguments, forced: str | None, lean: bool) -> Any:
+        if forced is not None and forced != REFERENCE:
             name = self.subject.named(forced).name
-            raise DispatchError(f"{self.spec.name}: backend {name!r} is forced, but only 'torch' takes {obstacle}")
-        return self.spec.call(self.spec.reference, arguments)
+            if not (_CALLS_FROM_GRAPHS and torch.compiler.is_exporting()):
+                raise DispatchError(f"{self.spec.name}: backend {name!r} is forced, but only 'torch' takes {obstacle}")
+            from popcorn.dispatch import compiling
 
-    def _require(self, impl: Implementation, case: Case, device: torch.device) -> None:
+            ran, result = compiling.exported(self, arguments, name)
+            if ran:
+                return result
+        self.note(None, None, REFERENCE, "" if forced else obstacle)
+        return None if lean else self.spec.call(self.spec.reference, arguments)
+
+    def require(self, impl: Implementation, case: Case, device: torch.device) -> None:
         if refusals := impl.refusals(case, device):
             raise refuse(self.spec.name, impl, refusals)
 
-    def _forced(self, impl: Implementation, case: Case, device: torch.device, strict: bool) -> Callable[..., Any]:
+    def forced(self, impl: Implementation, case: Case, device: torch.device, strict: bool) -> Callable[..., Any]:
         evidence = [] if impl.name == REFERENCE else self.ledger.fresh(impl.name, environment_of(device))
         if evidence and (failure := selection.recorded_failure(selection.Call(self.spec, case), evidence)):
             message = f"{self.spec.name}: backend {impl.name!r} is forced, but it has a record of failure: {failure}"
@@ -175,7 +248,8 @@ class Router:
         return impl.load()
 
     def _remember(self, key: Any, run: Callable[..., Any], generation: int) -> None:
-        if key is None:
+        # A trace counts calls, so each must come here.
+        if key is None or settings.traces:
             return
         if len(self.decisions) >= MOST_DECISIONS:
             self.decisions.clear()
@@ -185,15 +259,15 @@ class Router:
             self.decisions.pop(key, None)
 
     def _first_that_runs(
-        self, order: list[Implementation], case: Case, arguments: Arguments, failed: list[Any]
+        self, order: list[Implementation], case: Case, arguments: Arguments, failed: list[Any], lean: bool = False
     ) -> tuple[Any, Implementation]:
         for impl in order:
             try:
-                result = self.spec.call(impl.load(), arguments)
+                result = None if lean and impl.name == REFERENCE else self.spec.call(impl.load(), arguments)
                 break
             except Exception as error:
                 # If the reference raises too, the call is at fault and nothing is blocked.
-                if impl.name == REFERENCE or not _recoverable(error):
+                if impl is order[-1] or not _recoverable(error):
                     raise
                 failed.append((impl, error))
         for culprit, fault in failed:

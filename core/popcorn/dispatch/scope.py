@@ -5,6 +5,8 @@ import threading
 from contextvars import ContextVar
 from typing import Any
 
+import torch
+
 
 class _Mirror(threading.local):
     forced: str | None = None
@@ -37,11 +39,17 @@ class Forced:
         return self._op(*args, backend=self.backend, **kwargs)
 
     def __enter__(self) -> "Forced":
-        self._scope.set((*self._scope.stack.get(), self.backend))
+        if torch.compiler.is_dynamo_compiling():
+            self._outer, self._scope.mirror.forced = self._scope.mirror.forced, self.backend
+        else:
+            self._scope.set((*self._scope.stack.get(), self.backend))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._scope.set(self._scope.stack.get()[:-1])
+        if torch.compiler.is_dynamo_compiling():
+            self._scope.mirror.forced = self._outer
+        else:
+            self._scope.set(self._scope.stack.get()[:-1])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, (self._op, self.backend)

@@ -10,23 +10,29 @@ from popcorn.declare.case import Case
 from popcorn.declare.spec import OpSpec
 from popcorn.dispatch.implementation import Implementation
 from popcorn.dispatch.ledger import Evidence, Ledger
+from popcorn.dispatch.objective import Aim
 from popcorn.dispatch.subject import size_of
 from popcorn.evidence.cache import Entry
 from popcorn.evidence.cost import cost_us, scaled
 from popcorn.evidence.environment import environment_of
-from popcorn.evidence.record import FAILURES, REFERENCE
+from popcorn.evidence.record import FAILURES, REFERENCE, Timing
 from popcorn.measure.faults import scrub
 
-NEAR_TIE = 1.03
+MEMORY_TIE = 1.01
 # A backward in Python varies far more on the host than torch's own, so a narrow win on host time is not trusted.
 PYTHON_BACKWARD_MARGIN = 1.25
 FURTHEST_SCALING = 4.0
 OTHER_SHAPE_CLASS, OTHER_ENVIRONMENT, OTHER_OPTION, OTHER_PRECISION = 2.0, 0.25, 0.3, 1.0
+# Stands for a reference that could not be timed because it did not fit: anything that does fit beats it.
+_OUT_OF_MEMORY = Timing(1e12, 0.0, peak_bytes=2**50)
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """`cost` and `memory` are multiples of the reference's. A candidate with an `objection` is out."""
+    """`cost` and `memory` are multiples of the reference's. A candidate with an `objection` is out.
+
+    `expected` is its timing for this call, and `unit_us` the reference's cost beside that.
+    """
 
     impl: Implementation
     objection: str = ""
@@ -35,6 +41,9 @@ class Candidate:
     timed_by: Evidence | None = None
     cost: float = math.inf
     memory: float = 1.0
+    failed: bool = False
+    expected: Timing | None = None
+    unit_us: float = 1.0
 
 
 class Call:
@@ -120,8 +129,8 @@ def _nearest_timing(call: Call, evidence: list[Evidence]) -> Evidence | None:
     return min((each for each in evidence if each.entry.timing and each.entry.grad == grad), key=gap, default=None)
 
 
-def _expected(call: Call, evidence: Evidence, scaling: float) -> tuple[float, int]:
-    """Cost and peak memory."""
+def _expected(call: Call, evidence: Evidence, scaling: float) -> tuple[Timing, float]:
+    """The timing, and its cost."""
     assert evidence.steady is not None
     timing = scaled(evidence.steady, scaling)
     if (
@@ -130,7 +139,16 @@ def _expected(call: Call, evidence: Evidence, scaling: float) -> tuple[float, in
         and evidence.steady.busy_us not in (None, timing.host_us)
     ):
         timing = timing._replace(host_us=timing.host_us * PYTHON_BACKWARD_MARGIN)
-    return cost_us(timing, call.size.tokens, evidence.entry.grad), timing.peak_bytes or 0
+    return timing, max(cost_us(timing, call.size.tokens, evidence.entry.grad), 1e-9)
+
+
+def _footprint(timing: Timing) -> int:
+    """What a layer holds for its backward is still there while every later layer peaks, so it counts again."""
+    return 1 + (timing.peak_bytes or 0) + (timing.held_bytes or 0)
+
+
+def _scaling(call: Call, timed: Evidence) -> float:
+    return min(max(call.size.elements / max(timed.entry.size.elements, 1), 1 / FURTHEST_SCALING), FURTHEST_SCALING)
 
 
 def _against_reference(call: Call, candidate: Candidate, timed: Evidence, baseline: list[Evidence]) -> Candidate:
@@ -141,14 +159,19 @@ def _against_reference(call: Call, candidate: Candidate, timed: Evidence, baseli
         return each.entry.environment != timed.entry.environment, apart, each.shipped != timed.shipped
 
     beside = [each for each in baseline if each.entry.timing and each.entry.grad == timed.entry.grad]
-    if not beside:
+    scaling = _scaling(call, timed)
+    timing, cost = _expected(call, timed, scaling)
+    if beside:
+        reference = min(beside, key=gap)
+        scaling *= max(timed.entry.size.elements, 1) / max(reference.entry.size.elements, 1)
+        its_timing, unit = _expected(call, reference, scaling)
+    elif any(each.entry.status == "oom" for each in baseline):
+        its_timing, unit = _OUT_OF_MEMORY, _OUT_OF_MEMORY.host_us
+    else:
         return replace(candidate, objection="passed, but the reference is not timed", unmeasured=True)
-    reference = min(beside, key=gap)
-    elements = max(timed.entry.size.elements, 1)
-    scaling = min(max(call.size.elements / elements, 1 / FURTHEST_SCALING), FURTHEST_SCALING)
-    cost, memory = _expected(call, timed, scaling)
-    its_cost, its_memory = _expected(call, reference, scaling * elements / max(reference.entry.size.elements, 1))
-    return replace(candidate, timed_by=timed, cost=cost / max(its_cost, 1e-9), memory=(memory + 1) / (its_memory + 1))
+    weighed = None not in (timing.peak_bytes, its_timing.peak_bytes)
+    memory = _footprint(timing) / _footprint(its_timing) if weighed else 1.0
+    return replace(candidate, timed_by=timed, cost=cost / unit, memory=memory, expected=timing, unit_us=unit)
 
 
 def assess(ledger: Ledger, impl: Implementation, call: Call, device: torch.device) -> Candidate:
@@ -156,12 +179,14 @@ def assess(ledger: Ledger, impl: Implementation, call: Call, device: torch.devic
     place = environment_of(device)
     baseline = ledger.fresh(REFERENCE, place)
     if impl.name == REFERENCE:
-        return Candidate(impl, timed_by=_nearest_timing(call, baseline), cost=1.0)
+        timed = _nearest_timing(call, baseline)
+        timing, unit = _expected(call, timed, _scaling(call, timed)) if timed else (None, 1.0)
+        return Candidate(impl, timed_by=timed, cost=1.0, expected=timing, unit_us=unit)
     if refusal := impl.machine_refusal(device):
         return Candidate(impl, refusal.reason)
     evidence = ledger.fresh(impl.name, place)
     if failure := recorded_failure(call, evidence):
-        return Candidate(impl, failure)
+        return Candidate(impl, failure, failed=True)
     admitted_by, lack = admitting_pass(call, evidence)
     if admitted_by is None:
         stale = None if evidence else ledger.stale(impl.name, place)
@@ -172,12 +197,16 @@ def assess(ledger: Ledger, impl: Implementation, call: Call, device: torch.devic
     return _against_reference(call, candidate, timed, baseline)
 
 
-def ranked(candidates: list[Candidate]) -> list[Candidate]:
-    """The candidates that are in, best first. Memory decides only among those that tie with the fastest."""
+def ranked(candidates: list[Candidate], aim: Aim) -> list[Candidate]:
+    """The candidates that are in, best first. Memory decides only among those that the objective finds fast enough."""
     left = sorted((each for each in candidates if not each.objection), key=lambda each: each.cost)
-    order = []
+    if aim.lean:
+        left = [each for each in left if not each.impl.compiles_reference]
+    last = [each for each in left if each.cost == math.inf or (aim.lean and each.impl.name == REFERENCE)]
+    left, order = [each for each in left if each not in last], []
     while left:
-        best = min((each for each in left if each.cost <= NEAR_TIE * left[0].cost), key=lambda each: each.memory)
-        order.append(best)
-        left.remove(best)
-    return order
+        allowed = [each for each in left if each.cost / max(left[0].cost, 1e-30) <= aim.objective.slowdown]
+        least = min(each.memory for each in allowed)
+        order.append(next(each for each in allowed if each.memory <= MEMORY_TIE * least))
+        left.remove(order[-1])
+    return order + last

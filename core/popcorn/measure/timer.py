@@ -13,6 +13,7 @@ from popcorn.declare.case import Case
 from popcorn.declare.spec import Arguments, OpSpec
 from popcorn.evidence.garbage import collection_paused
 from popcorn.evidence.record import Timing
+from popcorn.measure.host_memory import host_memory
 from popcorn.measure.trial import as_outputs, autocast, neutral_modes, random_like
 
 GPU_SECONDS, CPU_SECONDS = 0.01, 0.05
@@ -65,7 +66,8 @@ def _time_on_host(step: Step) -> Timing:
     finish = getattr(getattr(torch, step.device.type, None), "synchronize", lambda: None)
     step()
     samples = _walls(step, finish, _repeats(_walls(step, finish, 1)[0], CPU_SECONDS, 200))
-    return Timing(*_summary(samples))
+    peak, held = host_memory(step.forward, step) if step.device.type == "cpu" else (None, None)
+    return Timing(*_summary(samples), peak_bytes=peak, held_bytes=held)
 
 
 def _time_on_gpu(step: Step) -> Timing:

@@ -14,6 +14,7 @@ from popcorn.declare.case import dtype_named
 from popcorn.declare.plan import Planned, plan
 from popcorn.dispatch.backends import manifests
 from popcorn.dispatch.implementation import Implementation
+from popcorn.dispatch.workload import Item
 from popcorn.evidence.cache import Entry
 from popcorn.evidence.environment import environment_of
 from popcorn.evidence.record import REFERENCE
@@ -65,14 +66,23 @@ def implementations(
 
 
 def jobs(
-    ops: Sequence[Op], backends: Sequence[str], device: torch.device, limit: int | None, known: Sequence[Store]
+    ops: Sequence[Op],
+    backends: Sequence[str],
+    device: torch.device,
+    limit: int | None,
+    known: Sequence[Store],
+    workload: Sequence[Item] | None = None,
 ) -> list[Job]:
-    """What `known` lacks, most useful first: every op gets its first tier before any gets its second."""
+    """What `known` lacks, most useful first: every op gets its first tier before any gets its second.
+
+    A `workload` takes the place of the ops' own cases.
+    """
     grouped: dict[Any, Job] = {}
     chosen = implementations(ops, backends, device)
     for op in (op for op in ops if op.name in chosen):
         try:
-            tasks = list(_lacking(op, chosen[op.name], device, limit, known, REFERENCE in backends))
+            cases = plan(op.spec, device.type) if workload is None else _planned(op, workload)
+            tasks = list(_lacking(op, chosen[op.name], device, cases[:limit], known, REFERENCE in backends))
         except DeclarationError as error:
             if len(ops) == 1:
                 raise
@@ -100,11 +110,15 @@ def jobs(
     return sorted(grouped.values(), key=lambda job: job.priority)
 
 
+def _planned(op: Op, workload: Sequence[Item]) -> list[Planned]:
+    return [Planned(item.case, 0, thorough=True, timed=True) for item in workload if item.op == op.name]
+
+
 def _lacking(
     op: Op,
     impls: list[Implementation],
     device: torch.device,
-    limit: int | None,
+    cases: Sequence[Planned],
     known: Sequence[Store],
     everything: bool,
 ) -> Iterator[Task]:
@@ -115,7 +129,7 @@ def _lacking(
         impl = op.subject.implementations.get(entry.impl)
         if impl and (entry.environment, entry.library) == (place, impl.library) and not op.subject.staleness(entry):
             have[entry.impl, entry.kind, tuple(entry.dims.items())].append(entry)
-    for planned in plan(op.spec, device.type)[:limit]:
+    for planned in cases:
         case = planned.case
         for impl in impls:
             if impl.limit_refusals(case) or (impl.name == REFERENCE and not (planned.timed or everything)):

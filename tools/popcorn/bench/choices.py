@@ -11,22 +11,23 @@ from rich.text import Text
 from popcorn import Op
 from popcorn.bench.lookup import device_named, ops_named, unknown
 from popcorn.bench.terminal import CommandError, Exit, duration, say, show_table
-from popcorn.declare.binding import bind
-from popcorn.declare.case import Case, dtype_named
+from popcorn.declare.case import Case, spelled_dtype
 from popcorn.declare.plan import dims_for, plan, usual_case
-from popcorn.declare.shapes import ROWS, shape_of
+from popcorn.declare.shapes import ROWS
 from popcorn.dispatch.router import Router
+from popcorn.dispatch.workload import checked
 from popcorn.evidence.environment import environment_of
 
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 _DEFAULT_TOKENS = 4096
 
 
 def _dtype(word: str | None, device: torch.device) -> str:
-    name = (word or ("bf16" if device.type == "cuda" else "fp32")).strip().lower().removeprefix("torch.")
-    name = _DTYPES.get(name, name)
+    try:
+        name = spelled_dtype(word or ("bf16" if device.type == "cuda" else "fp32"))
+    except ValueError:
+        name = ""
     if name not in ("bfloat16", "float16", "float32", "float64"):
-        raise unknown("dtype", name, ["bf16", "fp16", "fp32", "float64"])
+        raise unknown("dtype", str(word), ["bf16", "fp16", "fp32", "float64"])
     return name
 
 
@@ -54,15 +55,10 @@ def _case(op: Op, settings: list[str], dtype: str, grad: bool) -> Case:
             raise CommandError(f"{'rows' if name == ROWS else name} must be a positive whole number, got {value!r}")
     dims = dims_for(spec, _DEFAULT_TOKENS, spec.sizes.models[0] if spec.sizes.models else {})
     case = usual_case(spec, dims | {name: given[name] for name in dims if name in given}, dtype, grad, given)
-    # Binding weightless tensors applies the same checks as a real call.
-    arguments = dict.fromkeys(optional) | case.options
     try:
-        for param in spec.present(case):
-            shape = shape_of(param.pattern, case.dims)
-            arguments[param.name] = torch.empty(shape, dtype=dtype_named(case.dtypes[param.name]), device="meta")
-    except RuntimeError as error:
-        raise CommandError(f"no tensor can have these sizes: {error}") from error
-    return case._replace(options=bind(spec, arguments)[0].options)
+        return checked(spec, case)
+    except ValueError as error:
+        raise CommandError(str(error)) from error
 
 
 def explain(args: argparse.Namespace) -> Exit:

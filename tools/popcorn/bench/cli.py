@@ -12,7 +12,7 @@ import popcorn
 from popcorn.bench import choices, merge, reports
 from popcorn.bench.lookup import import_modules
 from popcorn.bench.terminal import CommandError, Exit, say
-from popcorn.errors import ArgumentError, DeclarationError, PopcornError
+from popcorn.errors import ArgumentError, DeclarationError, FileFormatError, PopcornError
 
 _EXIT_CODES = """exit codes:
   0 done   1 a case failed, or a cache does not match its records   2 wrong usage
@@ -62,6 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = command("fill", _fill, "check and time what this machine has no record of", ops=True, device=True)
     sub.add_argument("--backend", action="append", default=[], metavar="B", help="only B, beside the reference")
+    sub.add_argument("--workload", type=_folder, metavar="FILE", help="exactly the cases in FILE, which a trace wrote")
     sub.add_argument("--limit", type=count, metavar="N", help="only each op's N most useful cases")
     sub.add_argument("--force", action="store_true", help="measure again what has a record")
     sub.add_argument("--budget", type=seconds, metavar="SECONDS", help="stop after this long; a rerun goes on")
@@ -111,4 +112,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(f"popcorn: error: {error}", stderr=True)
         if isinstance(error, CommandError):
             return error.code
-        return Exit.USAGE if isinstance(error, ArgumentError | DeclarationError) else Exit.CANNOT_RUN
+        return Exit.USAGE if isinstance(error, ArgumentError | DeclarationError | FileFormatError) else Exit.CANNOT_RUN

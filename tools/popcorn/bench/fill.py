@@ -16,6 +16,7 @@ from popcorn.bench import agenda
 from popcorn.bench.crew import Crew, Outcome
 from popcorn.bench.lookup import device_named, ops_named, split_names
 from popcorn.bench.terminal import CommandError, Exit, console, say, show_table
+from popcorn.dispatch.workload import read_workload
 from popcorn.evidence.environment import environment_of
 from popcorn.evidence.record import FAILURES, Record, distinct
 from popcorn.evidence.store import Store, all_stores, local_store
@@ -27,38 +28,54 @@ _MOST_WORKERS = 16
 
 def run(args: argparse.Namespace) -> Exit:
     ops, device = ops_named(args.ops), device_named(args.device)
+    workload = read_workload(args.workload) if args.workload else None
+    if workload is not None and not (ops := [op for op in ops if any(item.op == op.name for item in workload)]):
+        raise CommandError(f"{args.workload} has no case of {', '.join(args.ops)}")
     store = Store(args.out) if args.out else local_store()
     known = [] if args.force else [store] if args.out else all_stores()
-    jobs = agenda.jobs(ops, split_names(args.backend), device, args.limit, known)
+    jobs = agenda.jobs(ops, split_names(args.backend), device, args.limit, known, workload)
     for problem in dict.fromkeys(problem for each in known for problem in each.problems):
         say(f"warning: {problem}", stderr=True)
     total = sum(len(job.tasks) for job in jobs)
     if not total:
         say(f"Nothing to measure: every case has a record on {environment_of(device)}. --force measures again.")
         return Exit.OK
-    _require_writable(store.root)
-    workers = min(args.workers or _default_workers(device), len(jobs))
-    say(f"Measuring {total} cases on {environment_of(device)}, with {workers} workers, into {store.root}")
-
-    journal = _Journal(store)
-    outcomes = Crew(device, args.modules, workers, args.timeout).run(jobs, args.budget or math.inf)
-    interrupted = False
+    journal, interrupted = Journal(store), False
     try:
-        with _terminate_as_interrupt(), contextlib.closing(outcomes), _progress(total) as advance:
-            for outcome in outcomes:
-                journal.add(outcome)
-                if outcome.final:
-                    advance(outcome)
+        with _terminate_as_interrupt():
+            measure(jobs, device, journal, args.modules, args.workers, args.timeout, args.budget or math.inf)
     except KeyboardInterrupt:
         interrupted = True
-    journal.tidy()
     code = _report(journal, total)
     if args.out:
         say(f"Dispatch reads these records with POPCORN_CACHE_DIR={store.root}, or after `popcorn merge {store.root}`.")
     return Exit.INTERRUPTED if interrupted else code
 
 
-class _Journal:
+def measure(
+    jobs: Sequence[agenda.Job],
+    device: torch.device,
+    journal: "Journal",
+    modules: Sequence[str],
+    workers: int | None,
+    timeout: float,
+    budget: float,
+) -> None:
+    _require_writable(journal.store.root)
+    total, workers = sum(len(job.tasks) for job in jobs), min(workers or _default_workers(device), len(jobs))
+    say(f"Measuring {total} cases on {environment_of(device)}, with {workers} workers, into {journal.store.root}")
+    outcomes = Crew(device, modules, workers, timeout).run(jobs, budget)
+    try:
+        with contextlib.closing(outcomes), _progress(total) as advance:
+            for outcome in outcomes:
+                journal.add(outcome)
+                if outcome.final:
+                    advance(outcome)
+    finally:
+        journal.tidy()
+
+
+class Journal:
     """Stores each record as it comes, then folds this run's many small files into one an op."""
 
     def __init__(self, store: Store) -> None:
@@ -125,7 +142,7 @@ def _progress(total: int) -> Iterator[Callable[[Outcome], None]]:
         yield advance
 
 
-def _report(journal: _Journal, total: int) -> Exit:
+def _report(journal: Journal, total: int) -> Exit:
     show_summary(journal.records)
     failures = [record for record in journal.records if record.status in FAILURES]
     for record in failures[:_MOST_FAILURES_SHOWN]:

@@ -16,15 +16,14 @@ from popcorn.bench.worker import Order, Reply
 from popcorn.measure.faults import scrub
 
 _START_SECONDS = 600.0
+_CALLERS_OWN = ("POPCORN_VALIDATE", "POPCORN_BENCH", "POPCORN_TRACE", "POPCORN_FROZEN")
 
 
 class Process:
     def __init__(self, device: torch.device, modules: Sequence[str]) -> None:
         self.connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        inherited = {
-            name: value for name, value in os.environ.items() if name not in ("POPCORN_VALIDATE", "POPCORN_BENCH")
-        }
+        inherited = {name: value for name, value in os.environ.items() if name not in _CALLERS_OWN}
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-c", "from popcorn.bench.worker import main; main()", str(theirs.fileno())],
             # The workers are the parallelism, so Inductor needs no pool of its own.

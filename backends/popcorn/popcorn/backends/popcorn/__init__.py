@@ -22,4 +22,5 @@ MANIFEST = Manifest(
     limits=(USUAL_FLOATS,),
     min_capability=(8, 0),
     interpretable=True,
+    splits="splits:SPLITS",
 )

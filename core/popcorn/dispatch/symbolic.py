@@ -1,0 +1,126 @@
+"""Chooses for a call whose tensors are fake and whose sizes may be symbols.
+
+Comparing a symbol adds a guard to the graph, and each guard that fails costs a compile. So this compares only where the
+answer changes the choice, and the inlined reference, which is right at any size, needs no guard.
+"""
+
+import itertools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from popcorn.declare.binding import bind
+from popcorn.declare.case import Case
+from popcorn.declare.plan import dims_for
+from popcorn.declare.spec import HUGE, Arguments
+from popcorn.dispatch.boundary import Crossing
+from popcorn.dispatch.implementation import Implementation
+from popcorn.dispatch.objective import Aim
+from popcorn.evidence.record import REFERENCE
+
+if TYPE_CHECKING:
+    from popcorn.dispatch.router import Router
+
+# The most tokens in each band, and the count at which it is ranked.
+BANDS = ((256, 64), (2048, 1024), (None, 8192))
+
+
+def _example(size: Any) -> int | None:
+    """The value that a size has in this call. None if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+class SymbolicCall:
+    """`case` is the example that is being traced. Making it adds no guard."""
+
+    def __init__(self, router: "Router", arguments: Arguments) -> None:
+        self._router, self._spec, self._arguments = router, router.spec, arguments
+        self.tensors = {p.name: arguments[p.name] for p in self._spec.tensors if isinstance(arguments[p.name], Tensor)}
+        self._dynamic = any(not isinstance(size, int) for tensor in self.tensors.values() for size in tensor.shape)
+        examples = {name: _Example(tensor) for name, tensor in self.tensors.items()}
+        self.case, self.device = bind(self._spec, arguments | examples, tensor_type=_Example)
+
+    @staticmethod
+    def has_sizes(arguments: Arguments) -> bool:
+        tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
+        return all(_example(size) for tensor in tensors for size in tensor.shape)
+
+    def choose(self, aim: Aim) -> Implementation:
+        router, spec = self._router, self._spec
+        here = router.chooser.order(self.case, self.device, aim)[0]
+        if not self._dynamic or max(spec.element_counts(self.case)) > HUGE:
+            return here if here.name == REFERENCE or self._holds_throughout(here) else self._reference()
+        fixed = {name: size for name, size in self.case.dims.items() if name not in spec.lengths}
+        choices = []
+        for _, tokens in BANDS:
+            dims = dims_for(spec, tokens, fixed)
+            case = self.case._replace(dims={name: dims[name] for name in self.case.dims})
+            # Past the line for 64-bit offsets a band would be ranked on evidence that the example does not need.
+            choices.append(here if max(spec.element_counts(case)) > HUGE else self._best(case, aim))
+        chosen = choices[-1]
+        for (most, _), (low, high) in zip(BANDS, itertools.pairwise(choices), strict=False):
+            if low is not high and spec.tokens(self._symbolic().dims) <= most:
+                chosen = low
+                break
+        return chosen if chosen.name == REFERENCE or self._holds_throughout(chosen) else self._reference()
+
+    def _best(self, case: Case, aim: Aim) -> Implementation:
+        return self._router.chooser.order(case, self.device, aim)[0]
+
+    def _reference(self) -> Implementation:
+        return self._router.subject.named(REFERENCE)
+
+    def _symbolic(self) -> Case:
+        return bind(self._spec, self._arguments)[0]
+
+    def _holds_throughout(self, impl: Implementation) -> bool:
+        """Guards the graph to the calls for which the example's admission holds."""
+        if not self._dynamic:
+            return True
+        spec, case = self._spec, self._symbolic()
+        if not self._router.chooser.admits_every_length(impl, self.case, self.device):
+            return False
+        widths = {name: int(size) for name, size in case.dims.items() if name not in spec.lengths}
+        case = case._replace(dims=case.dims | widths)
+        spec.shape_class(case.dims)
+        huge = any(count > HUGE for count in spec.element_counts(case))
+        return huge == (max(spec.element_counts(self.case)) > HUGE) and not impl.limit_refusals(case)
+
+    def require(self, impl: Implementation) -> None:
+        """For a forced implementation. Its limits become guards."""
+        self._router.require(impl, self.case, self.device)
+        self._router.forced(impl, self.case, self.device, strict=False)
+        impl.limit_refusals(self._symbolic())
+
+    def crossing(self, impl: Implementation) -> tuple[Crossing, bool]:
+        """Also whether the op returns a tuple."""
+        spec, case = self._spec, self.case
+        with next(iter(self.tensors.values())).fake_mode, torch.no_grad():
+            result = spec.call(spec.reference, self._arguments) if not spec.returns else None
+        several = isinstance(result, tuple | list) or len(spec.returns) > 1
+        outputs = len(result) if isinstance(result, tuple | list) else max(len(spec.returns), 1)
+        orders = {name: _axis_order(tensor) for name, tensor in self.tensors.items()}
+        with unset_fake_temporarily():
+            impl.load()
+        split = bool(case.grad) and impl.has_split
+        facts = (case.dtypes, orders, case.options, case.autocast, outputs, case.grad, split)
+        return Crossing(spec.name, impl.name, impl.compiled_fingerprint, *facts), several
+
+
+class _Example:
+    """What binding reads of a tensor, with each symbol replaced by its value in this call."""
+
+    def __init__(self, fake: Tensor) -> None:
+        self.shape = tuple(map(_example, fake.shape))
+        self.dtype, self.device, self.requires_grad = fake.dtype, fake.device, fake.requires_grad
+
+
+def _axis_order(tensor: Tensor) -> list[int]:
+    """The last axis stays innermost, as in every kernel's results."""
+    if not tensor.dim():
+        return []
+    strides = [_example(stride) or 0 for stride in tensor.stride()[:-1]]
+    axes = list(range(len(strides)))
+    return [*(sorted(axes, key=lambda axis: -strides[axis]) if all(strides) else axes), len(strides)]

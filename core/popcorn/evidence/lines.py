@@ -1,0 +1,59 @@
+"""Reads JSON Lines as people save it: with a byte order mark, any line ending, and blank lines."""
+
+import codecs
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from popcorn.errors import FileFormatError
+
+Item = TypeVar("Item")
+Location = str | os.PathLike[str]
+
+MOST_BYTES = 2**25
+
+
+def read_lines(location: Location, parse: Callable[[dict[str, Any]], Item]) -> list[Item]:
+    """`parse` raises ValueError for a bad line, which is then named by its number."""
+    path = Path(location).expanduser()
+    items = []
+    for number, line in enumerate(_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        # Files that were joined carry a mark at each seam.
+        if not (line := line.replace("\ufeff", "").strip()):
+            continue
+        try:
+            if not isinstance(fields := json.loads(line, object_pairs_hook=_unrepeated), dict):
+                raise ValueError("expected one JSON object, in braces")
+            items.append(parse(fields))
+        except json.JSONDecodeError as error:
+            raise FileFormatError(f"{path}, line {number}: not JSON: {error.msg} at column {error.colno}") from None
+        except (ValueError, RecursionError) as error:
+            raise FileFormatError(f"{path}, line {number}: {error}") from None
+    return items
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise FileFormatError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MOST_BYTES:
+        raise FileFormatError(f"{path} is over the limit of {MOST_BYTES >> 20} MiB")
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if wide else "utf-8", errors="replace")
+
+
+def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"{key!r} is given twice")
+        fields[key] = value
+    return fields
+
+
+def as_line(fields: dict[str, Any]) -> str:
+    return json.dumps(fields, default=repr) + "\n"

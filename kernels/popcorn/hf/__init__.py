@@ -1,0 +1,6 @@
+"""Routes a transformers model's norms, rotary embedding, gated MLP and loss through dispatch."""
+
+from popcorn.hf.patching import patch, unpatch
+from popcorn.hf.report import PatchReport, UnsupportedModelError
+
+__all__ = ["PatchReport", "UnsupportedModelError", "patch", "unpatch"]

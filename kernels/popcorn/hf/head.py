@@ -1,0 +1,109 @@
+"""The forward of a causal language model, which goes from hidden states to the loss without the logits."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from popcorn import ArgumentError
+from popcorn.hf.swap import Forward, is_plain
+from popcorn.kernels import cross_entropy
+from popcorn.nn.loss import chunked_loss, linear_loss
+
+
+def loss_obstacle(model: Any) -> str | None:
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    return None if model.loss_function is ForCausalLMLoss else "it has a loss function of its own"
+
+
+def head_route(head: Any) -> str:
+    """How a head can reach its loss: "fused", "wrapped" (fused, inside its own call), "chunked" or "logits"."""
+    linear = isinstance(head, torch.nn.Linear) and type(head).forward is torch.nn.Linear.forward
+    if is_plain(head):
+        return "fused" if linear and type(head.weight) in (torch.nn.Parameter, Tensor) else _other_route(head)
+    # FSDP2's hooks gather the weight, and pass any result through.
+    hooks = [*head._forward_pre_hooks.values(), *head._forward_hooks.values()]
+    sharded = all(getattr(hook, "__module__", "").startswith("torch.distributed.fsdp") for hook in hooks)
+    return "wrapped" if linear and hooks and sharded and "forward" not in head.__dict__ else "logits"
+
+
+def _other_route(head: Any) -> str:
+    """An adapter or a quantised layer can be called in chunks, unless something inside it counts calls."""
+    return "chunked" if all(is_plain(inner) for inner in head.modules()) else "logits"
+
+
+def _inside_call(head: Any, hidden: Tensor, work: Callable[[Tensor], Tensor]) -> Any:
+    head.forward = work
+    try:
+        return head(hidden)
+    finally:
+        del head.forward
+
+
+def causal_forward(stock: Any, gemma: bool, fused: bool, plain: bool) -> Forward:
+    """`fused` is the switch for the loss without logits, and `plain` for the loss from them."""
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    original = stock.forward
+    parameters = list(inspect.signature(original).parameters.values())[1:]
+    names = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+    output_class = sys.modules[stock.__module__].CausalLMOutputWithPast
+    cache_field = "cache" if "cache" in output_class.__dataclass_fields__ else "past_key_values"
+
+    def forward(self: Any, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        labels, keep = given.pop("labels", None), given.pop("logits_to_keep", 0)
+        if labels is None or self.loss_function is not ForCausalLMLoss or not (isinstance(keep, int) and keep == 0):
+            if skip_logits:
+                raise ArgumentError("skip_logits=True needs labels, the stock loss function and no logits_to_keep")
+            return original(self, *args, **kwargs)
+        route = head_route(self.lm_head) if fused and (self.training if skip_logits is None else skip_logits) else ""
+        if route in ("", "logits") and not plain:
+            return original(self, *args, **kwargs)
+        as_object = given.pop("return_dict", None)
+        outputs = self.model(**given, return_dict=True)
+        softcap = self.config.final_logit_softcapping if gemma else None
+        loss, logits = _loss(self, route, outputs.last_hidden_state, labels, softcap, given)
+        passed_on = {name: getattr(outputs, name) for name in (cache_field, "hidden_states", "attentions")}
+        result = output_class(loss=loss, logits=logits, **passed_on)
+        return result if (self.config.return_dict if as_object is None else as_object) else result.to_tuple()
+
+    return forward
+
+
+def _loss(
+    model: Any, route: str, hidden: Tensor, labels: Tensor, softcap: float | None, given: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
+    head, ignored, items = model.lm_head, given.get("ignore_index", -100), given.get("num_items_in_batch")
+    targets = given.get("shift_labels")
+    targets = F.pad(labels, (0, 1), value=ignored)[..., 1:] if targets is None else targets
+    if targets.numel() != hidden.shape[0] * hidden.shape[1]:
+        raise ArgumentError(f"expected labels of shape {list(hidden.shape[:2])}, got {list(labels.shape)}")
+    targets, logits = targets.reshape(hidden.shape[:2]).to(hidden.device), None
+
+    def fused(x: Tensor) -> Tensor:
+        return linear_loss(x, head.weight, targets, head.bias, ignored, 0.0, "mean", softcap)
+
+    if route == "fused":
+        loss = fused(hidden)
+    elif route == "wrapped":
+        loss = _inside_call(head, hidden, fused)
+    elif route == "chunked":
+        loss = chunked_loss(head, model.config.vocab_size, hidden, targets, ignored, 0.0, "mean", softcap)
+    else:
+        logits = head(hidden)
+        logits = logits if softcap is None else torch.tanh(logits / softcap) * softcap
+        targets = targets.to(logits.device)
+        loss = cross_entropy(logits, targets, ignored)
+    if items is not None:
+        # Under gradient accumulation this batch's sum is divided by the labels of all the batches.
+        counted = (targets != ignored).sum()
+        loss = loss.where(counted > 0, 0.0) * (
+            counted / (items.to(loss.device) if isinstance(items, Tensor) else items)
+        )
+    return loss, logits

@@ -1,0 +1,130 @@
+"""Decides, module by module, what to replace."""
+
+import math
+import sys
+from importlib import metadata
+from typing import Any
+
+from torch.nn import Module
+
+from popcorn import ArgumentError
+from popcorn.hf import attention, head, mlp, norms, swap
+from popcorn.hf.architectures import ARCHITECTURES, Part, recognise
+from popcorn.hf.report import PatchReport, UnsupportedModelError
+
+OFF = "switched off"
+_ROUTE_NOTES = {"logits": "its lm_head has hooks, which must see the logits"}
+
+
+def patch(
+    model: Module,
+    *,
+    rms_norm: bool = True,
+    add_rms_norm: bool | None = None,
+    rope: bool = True,
+    swiglu: bool = True,
+    geglu: bool = True,
+    linear_cross_entropy: bool = True,
+    cross_entropy: bool = True,
+    recompute: float = 0.25,
+) -> PatchReport:
+    """Changes this instance, in place. Each switch is named after its op; `add_rms_norm` follows `rms_norm` by default.
+
+    `recompute` is the share of the MLPs that compute a large gate again in the backward rather than hold it.
+    """
+    switches = {
+        "rms_norm": rms_norm,
+        "add_rms_norm": rms_norm if add_rms_norm is None else add_rms_norm,
+        "rope": rope,
+        "swiglu": swiglu,
+        "geglu": geglu,
+        "linear_cross_entropy": linear_cross_entropy,
+        "cross_entropy": cross_entropy,
+    }
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise ArgumentError(f"patch: argument '{name}': expected True or False, got {value!r}")
+    if not (isinstance(recompute, int | float) and 0 <= recompute <= 1):
+        raise ArgumentError(f"patch: argument 'recompute': expected a share from 0 to 1, got {recompute!r}")
+    _require_known(model)
+    unpatch(model)
+    parts = [(name, module, part) for name, module in model.named_modules() if (part := recognise(module))]
+    mlps = [module for _, module, part in parts if part.role == "MLP"]
+    # The first layers' backward comes last, when memory is no longer short.
+    patcher = _Patcher(switches, mlps[: math.ceil(recompute * len(mlps))], parts[0][2].architecture.name)
+    # Layers go first, since they check that their norm is still transformers' own.
+    for name, module, part in sorted(parts, key=lambda each: each[2].role != "DecoderLayer"):
+        getattr(patcher, _METHODS[part.role])(name, module, part)
+    return patcher.report
+
+
+def unpatch(model: Module) -> None:
+    """Undoes `patch`. A model that is not patched is left as it is."""
+    if not isinstance(model, Module):
+        raise ArgumentError(f"unpatch: expected a model, got {type(model).__name__}")
+    for module in model.modules():
+        if swap.is_swapped(module):
+            swap.restore(module)
+
+
+def _require_known(model: Any) -> None:
+    if not isinstance(model, Module):
+        raise UnsupportedModelError(f"patch: expected a transformers model, got {type(model).__name__}")
+    if not any((part := recognise(module)) and part.role == "DecoderLayer" for module in model.modules()):
+        kind = getattr(getattr(model, "config", None), "model_type", None)
+        known = ", ".join(each.name for each in ARCHITECTURES.values())
+        raise UnsupportedModelError(
+            f"patch: {type(model).__name__}{f' (model type {kind!r})' if kind else ''} is not supported, and nothing "
+            f"was changed. It knows transformers' own {known}; for another model, use the layers in popcorn.nn"
+        )
+    if (version := metadata.version("transformers")).partition(".")[0] != "5":
+        raise UnsupportedModelError(f"patch: needs transformers 5, but {version} is installed; nothing was changed")
+
+
+_METHODS = {"RMSNorm": "norm", "MLP": "mlp", "Attention": "attention", "DecoderLayer": "layer", "ForCausalLM": "head"}
+
+
+class _Patcher:
+    def __init__(self, switches: dict[str, bool], recomputing: list[Module], architecture: str) -> None:
+        self._switches, self._recomputing = switches, recomputing
+        self.report = PatchReport(architecture)
+
+    def _takes(self, switch: str, name: str, reason: str | None) -> bool:
+        if reason := reason if self._switches[switch] else OFF:
+            self.report.left.setdefault(switch, {})[name] = reason
+        else:
+            self.report.replaced.setdefault(switch, []).append(name)
+        return not reason
+
+    def norm(self, name: str, module: Module, part: Part) -> None:
+        if self._takes("rms_norm", name, swap.obstacle(module, part.stock)):
+            swap.swap(module, part.stock, norms.norm_forward, part.architecture.gemma)
+
+    def layer(self, name: str, module: Module, part: Part) -> None:
+        architecture = part.architecture
+        norm = getattr(module, norms.fused_norm_name(architecture.gemma))
+        norm_class = getattr(sys.modules[part.stock.__module__], f"{architecture.name}RMSNorm")
+        reason = swap.obstacle(module, part.stock)
+        if not isinstance(norm, norm_class) or norm_class.__module__ != part.stock.__module__:
+            reason = "its norm is not transformers' own"
+        elif swap.obstacle(norm, norm_class) or not swap.is_plain(norm):
+            reason = "its norm has hooks or another forward, which must run"
+        if self._takes("add_rms_norm", name, reason):
+            swap.swap(module, part.stock, norms.layer_forward, architecture.gemma, architecture.phi, norm_class)
+
+    def attention(self, name: str, module: Module, part: Part) -> None:
+        if self._takes("rope", name, swap.obstacle(module, part.stock) or attention.rotation_obstacle(part.stock)):
+            swap.swap(module, part.stock, attention.attention_forward)
+
+    def mlp(self, name: str, module: Module, part: Part) -> None:
+        gate = mlp.gate_of(module)
+        reason = swap.obstacle(module, part.stock) if gate else "its activation is neither SiLU nor the tanh GELU"
+        if self._takes(gate or ("geglu" if part.architecture.gemma else "swiglu"), name, reason):
+            swap.swap(module, part.stock, mlp.mlp_forward, gate, part.architecture.phi, module in self._recomputing)
+
+    def head(self, name: str, module: Any, part: Part) -> None:
+        reason = swap.obstacle(module, part.stock) or head.loss_obstacle(module)
+        fused = self._takes("linear_cross_entropy", name, reason or _ROUTE_NOTES.get(head.head_route(module.lm_head)))
+        plain = self._takes("cross_entropy", name, reason)
+        if fused or plain:
+            swap.swap(module, part.stock, head.causal_forward, part.architecture.gemma, fused, plain)

@@ -1,0 +1,85 @@
+"""Gives one module another forward, by moving it to a subclass of its own class.
+
+Unlike a bound method stored on the instance, a class survives `deepcopy` and `DataParallel`, and compiles like any other.
+"""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch.nn import Module
+
+Forward = Callable[..., Any]
+# Takes the stock class and a variant's settings, and returns the new forward.
+Maker = Callable[..., Forward]
+
+
+@functools.cache
+def _subclass(base: type[Module], stock: type[Module], maker: Maker, variant: tuple[Any, ...]) -> type[Module]:
+    def reduce(self: Module, protocol: int) -> tuple[Any, ...]:
+        return _rebuild, (base, stock, maker, variant), self.__getstate__()
+
+    # transformers reads a model's class name, its module and its forward's signature.
+    forward = functools.wraps(stock.forward, updated=())(maker(stock, *variant))
+    members = {"forward": forward, "_popcorn_base": base, "__module__": base.__module__, "__doc__": base.__doc__}
+    if base.__reduce_ex__ is object.__reduce_ex__:
+        members["__reduce_ex__"] = reduce
+    return type(base.__name__, (base,), members)
+
+
+def _rebuild(base: type[Module], stock: type[Module], maker: Maker, variant: tuple[Any, ...]) -> Module:
+    """Pickles name this function and the makers, so they cannot move."""
+    return object.__new__(_subclass(base, stock, maker, variant))
+
+
+def is_swapped(module: Module) -> bool:
+    return hasattr(type(module), "_popcorn_base")
+
+
+def obstacle(module: Module, stock: type[Module]) -> str | None:
+    """Why this module may not compute what transformers' own does."""
+    own = vars(module)
+    # accelerate keeps the forward that it wraps, to move tensors between devices around it.
+    forward = own.get("_old_forward") or own.get("forward") or module.forward
+    function = getattr(forward, "__func__", None)
+    if function is not stock.forward:
+        return "its forward is not transformers' own"
+    home = getattr(stock.forward, "__code__", None) and _innermost(stock.forward).__globals__.get("__name__")
+    return None if home == stock.__module__ else "something else has patched its class"
+
+
+def _innermost(function: Any) -> Any:
+    return _innermost(function.__wrapped__) if hasattr(function, "__wrapped__") else function
+
+
+def swap(module: Module, stock: type[Module], maker: Maker, *variant: Any) -> None:
+    _move(module, _subclass(type(module), stock, maker, variant))
+
+
+def restore(module: Module) -> None:
+    _move(module, _without_patch(type(module)))
+
+
+@functools.cache
+def _without_patch(kind: type[Any]) -> type[Any]:
+    if "_popcorn_base" in vars(kind):
+        return kind._popcorn_base  # type: ignore[no-any-return]
+    if not hasattr(kind, "_popcorn_base"):
+        return kind
+    # FSDP2 derived a class of its own from the patched one.
+    return type(kind.__name__, tuple(map(_without_patch, kind.__bases__)), dict(vars(kind)))
+
+
+def _move(module: Module, kind: type[Module]) -> None:
+    before = type(module).forward
+    module.__class__ = kind
+    for name, value in list(vars(module).items()):
+        if isinstance(value, types.MethodType) and value.__func__ is before:
+            vars(module)[name] = types.MethodType(kind.forward, module)
+
+
+def is_plain(module: Module) -> bool:
+    """Whether nothing would notice if the module's work were done without calling it."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return not hooks and "forward" not in module.__dict__

@@ -1,0 +1,109 @@
+"""A language model's head and loss, without the full logits."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from popcorn import ArgumentError
+from popcorn.kernels import cross_entropy, linear_cross_entropy
+
+FEWEST_CHUNKS = 8
+MOST_CHUNK_LOGITS = 2**28
+
+
+def chunked_loss(
+    head: Callable[[Tensor], Tensor],
+    vocab: int,
+    x: Tensor,
+    labels: Tensor,
+    ignore_index: int,
+    label_smoothing: float,
+    reduction: str,
+    softcap: float | None,
+) -> Tensor:
+    """For any head. Each chunk's logits are dropped after its loss, and built again in the backward."""
+
+    def losses(rows: Tensor, targets: Tensor) -> Tensor:
+        found: Tensor = cross_entropy.reference(head(rows), targets, ignore_index, label_smoothing, "none", softcap)
+        return found
+
+    if x.shape[:-1] != labels.shape:
+        raise ArgumentError(f"expected labels of shape {list(x.shape[:-1])}, like the input, got {list(labels.shape)}")
+    rows, targets = x.reshape(labels.numel(), x.shape[-1]), labels.flatten()
+    count = FEWEST_CHUNKS
+    if not torch.compiler.is_compiling():
+        count = max(1, min(len(rows), max(count, len(rows) * vocab // MOST_CHUNK_LOGITS)))
+        chunks = list(zip(rows.tensor_split(count), targets.tensor_split(count), strict=True))
+    else:
+        # Equal chunks, so that one graph serves every length.
+        size = (rows.shape[0] + count - 1) // count + 1
+        spare = size * count - rows.shape[0]
+        rows, targets = F.pad(rows, (0, 0, 0, spare)), F.pad(targets, (0, spare), value=ignore_index)
+        chunks = list(zip(rows.unflatten(0, (count, size)), targets.unflatten(0, (count, size)), strict=True))
+    if torch.is_grad_enabled():
+        each = torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])
+    else:
+        each = torch.cat([losses(*chunk) for chunk in chunks])
+    if reduction == "none":
+        return each[: labels.numel()].view(labels.shape)
+    return each.sum() / (labels != ignore_index).sum() if reduction == "mean" else each.sum()
+
+
+def _chunked_linear(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, *options: object) -> Tensor:
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    matrix, shift = weight.to(dtype), None if bias is None else bias.to(dtype)
+    return chunked_loss(lambda rows: F.linear(rows.to(dtype), matrix, shift), weight.shape[0], x, labels, *options)  # type: ignore[arg-type]
+
+
+def linear_loss(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None,
+    ignore_index: int,
+    label_smoothing: float,
+    reduction: str,
+    softcap: float | None,
+) -> Tensor:
+    """The best admitted fused kernel, or else the reference in chunks."""
+    if reduction == "none":
+        return _chunked_linear(x, weight, labels, bias, ignore_index, label_smoothing, reduction, softcap)
+    # Asking for the mean alone lets one set of evidence serve both reductions.
+    mean: Tensor = linear_cross_entropy.lean(
+        x, weight, labels, bias, ignore_index, label_smoothing, "mean", softcap, otherwise=_chunked_linear
+    )
+    if reduction == "mean":
+        return mean
+    counted = (labels != ignore_index).sum()
+    return mean.where(counted > 0, 0.0) * counted
+
+
+class LinearCrossEntropyLoss(torch.nn.Module):
+    """A linear layer, `linear`, and the cross entropy of its output. To tie it, assign `linear.weight`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        reduction: str = "mean",
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        softcap: float | None = None,
+    ) -> None:
+        super().__init__()
+        if reduction not in ("mean", "sum", "none"):
+            raise ArgumentError(f"argument 'reduction': expected one of 'mean', 'sum', 'none', got {reduction!r}")
+        self.linear = torch.nn.Linear(in_features, num_classes, bias, device, dtype)
+        self.reduction, self.label_smoothing, self.softcap = reduction, label_smoothing, softcap
+        self.ignore_index = -100 if ignore_index is None else ignore_index
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        options = (self.ignore_index, self.label_smoothing, self.reduction, self.softcap)
+        return linear_loss(input, self.linear.weight, target, self.linear.bias, *options)

@@ -1,0 +1,93 @@
+"""`popcorn.tune`: traces a function, then checks and times exactly the cases that it calls."""
+
+import contextlib
+import gc
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from popcorn import KERNELS, ArgumentError, DispatchError, Explanation, Record
+from popcorn.bench import agenda
+from popcorn.bench.terminal import say
+from popcorn.declare import samples
+from popcorn.dispatch import notices
+from popcorn.dispatch.settings import settings
+from popcorn.dispatch.trace import trace
+from popcorn.dispatch.workload import Item
+from popcorn.evidence.record import REFERENCE
+from popcorn.evidence.store import all_stores, local_store
+
+SECONDS_A_CASE = 300.0
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """`records` are the new ones. `choices` explains each traced case as dispatch now sees it."""
+
+    records: tuple[Record, ...]
+    choices: tuple[Explanation, ...]
+
+    def __repr__(self) -> str:
+        lines = [f"{each.op}{each.case} runs {each.backend}" for each in self.choices]
+        failures = [repr(record) for record in self.records if record.status != "pass"]
+        return "\n".join([*lines, *failures, f"{len(self.records)} new records"])
+
+
+def tune(fn: Callable[[], object], *, budget: float | None = None, workers: int | None = None) -> Tuning:
+    """Calls `fn` once, uncompiled. `budget` is in seconds; tuning again goes on where it stopped."""
+    if not callable(fn):
+        raise ArgumentError(f"tune: expected a function that runs your step, got {type(fn).__name__}")
+    for name, value in {"budget": budget, "workers": workers}.items():
+        if value is not None and not (isinstance(value, int | float) and value > 0):
+            raise ArgumentError(f"tune: argument '{name}': expected a positive number, got {value!r}")
+    deadline = time.monotonic() + (budget or math.inf)
+    stance = getattr(torch.compiler, "set_stance", contextlib.nullcontext)
+    with trace(quiet=True) as traced, stance("force_eager"), notices.silenced("no evidence", "borrowed evidence"):
+        fn()
+    if not traced.cases:
+        raise DispatchError("tune: nothing to measure, since the function called no op on plain tensors")
+    records: list[Record] = []
+    for device, items in traced.by_device().items():
+        if device.type in ("cpu", "cuda") and os.name == "posix":
+            records += _in_workers(items, device, workers, deadline)
+        records += _in_this_process(items, device, deadline)
+    settings.changed()
+    found = [(item, device) for device, items in traced.by_device().items() for item in items]
+    choices = [KERNELS[item.op]._router.chooser.explain(item.case, device, None) for item, device in found]
+    return Tuning(tuple(records), tuple(choices))
+
+
+def _in_workers(items: list[Item], device: torch.device, workers: int | None, deadline: float) -> list[Record]:
+    """Workers can import Popcorn's own ops and backends only."""
+    from popcorn.bench import fill
+
+    ops = [KERNELS[name] for name in dict.fromkeys(item.op for item in items) if KERNELS[name].subject.built_in]
+    jobs = agenda.jobs(ops, (), device, None, all_stores(), items)
+    for job in jobs:
+        job.tasks = [t for t in job.tasks if t.impl == REFERENCE or KERNELS[t.op].subject.named(t.impl).manifest]
+    journal = fill.Journal(local_store())
+    if jobs := [job for job in jobs if job.tasks]:
+        if device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+        fill.measure(jobs, device, journal, (), workers and int(workers), SECONDS_A_CASE, deadline - time.monotonic())
+    for problem in journal.problems:
+        say(f"warning: {problem}", stderr=True)
+    for op in ops:
+        op._router.look()
+    return journal.records
+
+
+def _in_this_process(items: list[Item], device: torch.device, deadline: float) -> list[Record]:
+    records: list[Record] = []
+    for item in items:
+        router = KERNELS[item.op]._router
+        if time.monotonic() < deadline and router.examiner.lacking(None, item.case, device, timed=True):
+            arguments = samples.draw(router.spec, item.case, device)
+            records += router.measure(partial(router.examiner.ensure, None, item.case, arguments, device, True))
+    return records
