@@ -40,7 +40,7 @@ def test(session: nox.Session) -> None:
     """Runs every package's tests under Bazel, each backend's in its own environment."""
     # Only the tools environment has the installer, and nox may be running from another.
     session.run(ensure("tools"), "tools/bazel_setup.py")
-    names = ["core", *BACKENDS]
+    names = ["core", "tests", *BACKENDS]
     with ThreadPoolExecutor(2) as pool:
         pythons = list(pool.map(ensure, names))
     # In a file, so that a plain `bazel test //...` uses the same settings afterwards.

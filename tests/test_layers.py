@@ -10,6 +10,7 @@ import pytest
 import popcorn
 
 CORE = ["errors", "declare", "evidence", "measure", "dispatch"]
+ON_KERNELS = ["nn", "hf"]
 
 
 def allowed(importer, imported):
@@ -19,6 +20,8 @@ def allowed(importer, imported):
         return theirs in CORE[: CORE.index(mine) + 1]
     if mine == "backends" and theirs == "backends":
         return importer[1] == imported[1]
+    if mine in ON_KERNELS:
+        return theirs in (*CORE, "kernels", *ON_KERNELS[: ON_KERNELS.index(mine) + 1])
     return mine == "bench" or theirs in (*CORE, "kernels")
 
 

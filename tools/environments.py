@@ -21,7 +21,7 @@ def project_variables() -> dict[str, str]:
 
 
 def ensure(name: str) -> Path:
-    """Returns the Python of `core`, `tools` or a backend's environment, which it builds if its lock file changed."""
+    """Returns the Python of `core`, `tests`, `tools` or a backend's environment, built anew if its lock changed."""
     lock = ROOT / ("backends" if name in BACKENDS else "") / name / "requirements.txt"
     folder = ENVS / name
     python, stamp = folder / "bin" / "python", folder / "lock.sha256"

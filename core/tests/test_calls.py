@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import copy
 import pickle
 import time
@@ -126,17 +127,20 @@ def test_subclasses_meta_tensors_and_transforms_go_to_the_reference():
     assert op.calls == ["a", "a"]
 
 
-def test_compile_captures_one_graph_for_every_length():
-    op, graphs = new_op("a"), []
-    compiled = torch.compile(
-        lambda x: op(x, weight) + 1, fullgraph=True, dynamic=True, backend=lambda g, _: graphs.append(g) or g
-    )
-    for rows in (5, 6, 700):
-        torch.testing.assert_close(compiled(torch.ones(rows, 64)), scale(torch.ones(rows, 64), weight) + 1)
-    assert len(graphs) == 1
-    with op["a"]:
-        torch.compile(lambda x: op(x, weight), backend="eager")(x)
-    assert op.calls == ["a"]
+@pytest.mark.parametrize("change", ["the forced block ends", "evidence arrives"])
+def test_a_checkpoint_recomputes_with_what_its_forward_ran(change):
+    op, leaf = new_op(), x.clone().requires_grad_()
+    # Each saves one tensor of the same shape, so torch would not notice a swap.
+    op.register("a")(lambda x, weight, bias, gain: x * (weight * gain))
+    op.register("b")(lambda x, weight, bias, gain: (x * weight) * gain)
+    store(op, record(op, "torch", us=10, grad=True), record(op, "b", us=5, grad=True))
+    with op["a"] if change == "the forced block ends" else contextlib.nullcontext():
+        y = checkpoint(lambda x: op(op(x, weight), weight), leaf, use_reentrant=False)
+    if change == "evidence arrives":
+        store(op, record(op, "a", us=1, grad=True))
+    for _ in range(2):
+        (gradient,) = torch.autograd.grad(y.sum(), leaf, retain_graph=True)
+        torch.testing.assert_close(gradient, (weight * 2).square().expand_as(x))
 
 
 @pytest.mark.parametrize("how", ["keyword", "variable"])

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._subclasses.fake_tensor import FakeTensor
 
 from popcorn.declare.spec import Arguments
 from popcorn.dispatch.objective import Aim, Objective
@@ -83,7 +84,7 @@ def _note(frame: ComptimeContext) -> None:
     kind = variable.python_type()
     if issubclass(kind, Tensor):
         _pending.arguments[name] = variable.as_fake()
-        _pending.plain &= kind in (Tensor, torch.nn.Parameter)
+        _pending.plain &= kind in (Tensor, torch.nn.Parameter, FakeTensor)
     elif variable.is_dynamic():
         _pending.arguments[name] = variable.as_fake()
     elif variable.is_python_constant():

@@ -61,8 +61,8 @@ class Frozen:
 
     @staticmethod
     def read(path: Location) -> "Frozen":
-        header, *choices = read_lines(path, _parse) or [False]
-        if header is not None:
+        choices = read_lines(path, _parse)
+        if choices[:1] != [None]:
             raise FileFormatError(f"{path} lacks the first line that popcorn.freeze writes")
         return Frozen(path, [choice for choice in choices if isinstance(choice, _Choice)])
 

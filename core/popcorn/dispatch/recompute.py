@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 # Takes `ignore_is_tracing`, and gives the innermost pack and unpack hooks. Old releases of torch cannot say.
-active_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda ignore_is_tracing: None)
+active_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda ignore_is_tracing: None)
 
 
 @dataclass
@@ -45,7 +45,7 @@ def current_region() -> Region | None:
         cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
         replaying = "target_frame_ref" in cells
         cell = cells.get("target_frame_ref") or cells.get("frame")
-        frame = cell and (cell.cell_contents() if replaying else cell.cell_contents)
-        pack._popcorn_region = frame and Region(vars(frame).setdefault("_popcorn_turns", []), replaying)
+        frame: Any = cell and (cell.cell_contents() if replaying else cell.cell_contents)
+        pack._popcorn_region = frame and Region(frame.__dict__.setdefault("_popcorn_turns", []), replaying)
     region: Region | None = pack._popcorn_region
     return region

@@ -9,7 +9,9 @@ import torch
 
 
 class _Mirror(threading.local):
-    forced: str | None = None
+    def __init__(self) -> None:
+        # Dynamo would not notice an instance's attribute coming to hide the class's.
+        self.forced: str | None = None
 
 
 class Scope:

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 class _Mirror(threading.local):
     """The block's objective, where torch.compile can read it."""
 
-    objective = ""
+    def __init__(self) -> None:
+        # Dynamo would not notice an instance's attribute coming to hide the class's.
+        self.objective = ""
 
 
 class Settings:

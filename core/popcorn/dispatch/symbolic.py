@@ -5,6 +5,7 @@ answer changes the choice, and the inlined reference, which is right at any size
 """
 
 import itertools
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from popcorn.dispatch.router import Router
 
 # The most tokens in each band, and the count at which it is ranked.
-BANDS = ((256, 64), (2048, 1024), (None, 8192))
+BANDS = ((256, 64), (2048, 1024), (math.inf, 8192))
 
 
 def _example(size: Any) -> int | None:
@@ -48,26 +49,30 @@ class SymbolicCall:
         return all(_example(size) for tensor in tensors for size in tensor.shape)
 
     def choose(self, aim: Aim) -> Implementation:
-        router, spec = self._router, self._spec
-        here = router.chooser.order(self.case, self.device, aim)[0]
-        if not self._dynamic or max(spec.element_counts(self.case)) > HUGE:
-            return here if here.name == REFERENCE or self._holds_throughout(here) else self._reference()
+        if not self._dynamic:
+            return self._router.chooser.order(self.case, self.device, aim)[0]
+        chosen = self._best(self.case, aim) if self._is_huge(self.case) else self._by_band(aim)
+        return chosen if chosen.name == REFERENCE or self._guard_for(chosen) else self._reference()
+
+    def _by_band(self, aim: Aim) -> Implementation:
+        spec, choices = self._spec, []
         fixed = {name: size for name, size in self.case.dims.items() if name not in spec.lengths}
-        choices = []
         for _, tokens in BANDS:
             dims = dims_for(spec, tokens, fixed)
             case = self.case._replace(dims={name: dims[name] for name in self.case.dims})
-            # Past the line for 64-bit offsets a band would be ranked on evidence that the example does not need.
-            choices.append(here if max(spec.element_counts(case)) > HUGE else self._best(case, aim))
-        chosen = choices[-1]
+            # A band is not ranked past the line for 64-bit offsets, whose evidence the example does not need.
+            choices.append(self._best(self.case if self._is_huge(case) else case, aim))
         for (most, _), (low, high) in zip(BANDS, itertools.pairwise(choices), strict=False):
             if low is not high and spec.tokens(self._symbolic().dims) <= most:
-                chosen = low
-                break
-        return chosen if chosen.name == REFERENCE or self._holds_throughout(chosen) else self._reference()
+                return low
+        return choices[-1]
 
     def _best(self, case: Case, aim: Aim) -> Implementation:
-        return self._router.chooser.order(case, self.device, aim)[0]
+        chooser = self._router.chooser
+        for impl in chooser.order(case, self.device, aim):
+            if impl.name == REFERENCE or chooser.admits_every_length(impl, self.case, self.device):
+                return impl
+        return self._reference()
 
     def _reference(self) -> Implementation:
         return self._router.subject.named(REFERENCE)
@@ -75,18 +80,17 @@ class SymbolicCall:
     def _symbolic(self) -> Case:
         return bind(self._spec, self._arguments)[0]
 
-    def _holds_throughout(self, impl: Implementation) -> bool:
-        """Guards the graph to the calls for which the example's admission holds."""
-        if not self._dynamic:
-            return True
+    def _is_huge(self, case: Case) -> bool:
+        return any(count > HUGE for count in self._spec.element_counts(case))
+
+    def _guard_for(self, impl: Implementation) -> bool:
+        """Guards the graph to the calls that the example's admission covers. False if a limit refuses the example."""
         spec, case = self._spec, self._symbolic()
-        if not self._router.chooser.admits_every_length(impl, self.case, self.device):
-            return False
         widths = {name: int(size) for name, size in case.dims.items() if name not in spec.lengths}
         case = case._replace(dims=case.dims | widths)
         spec.shape_class(case.dims)
-        huge = any(count > HUGE for count in spec.element_counts(case))
-        return huge == (max(spec.element_counts(self.case)) > HUGE) and not impl.limit_refusals(case)
+        self._is_huge(case)
+        return not impl.limit_refusals(case)
 
     def require(self, impl: Implementation) -> None:
         """For a forced implementation. Its limits become guards."""

@@ -80,8 +80,8 @@ def _loss(
     model: Any, route: str, hidden: Tensor, labels: Tensor, softcap: float | None, given: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
     head, ignored, items = model.lm_head, given.get("ignore_index", -100), given.get("num_items_in_batch")
-    targets = given.get("shift_labels")
-    targets = F.pad(labels, (0, 1), value=ignored)[..., 1:] if targets is None else targets
+    shifted = given.get("shift_labels")
+    targets: Tensor = F.pad(labels, (0, 1), value=ignored)[..., 1:] if shifted is None else shifted
     if targets.numel() != hidden.shape[0] * hidden.shape[1]:
         raise ArgumentError(f"expected labels of shape {list(hidden.shape[:2])}, got {list(labels.shape)}")
     targets, logits = targets.reshape(hidden.shape[:2]).to(hidden.device), None

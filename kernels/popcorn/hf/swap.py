@@ -1,9 +1,10 @@
 """Gives one module another forward, by moving it to a subclass of its own class.
 
-Unlike a bound method stored on the instance, a class survives `deepcopy` and `DataParallel`, and compiles like any other.
+Unlike a method stored on the instance, a class survives `deepcopy` and `DataParallel`, and compiles like any other.
 """
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ Maker = Callable[..., Forward]
 
 
 @functools.cache
-def _subclass(base: type[Module], stock: type[Module], maker: Maker, variant: tuple[Any, ...]) -> type[Module]:
+def _subclass(base: Any, stock: Any, maker: Maker, variant: tuple[Any, ...]) -> type[Any]:
     def reduce(self: Module, protocol: int) -> tuple[Any, ...]:
         return _rebuild, (base, stock, maker, variant), self.__getstate__()
 
@@ -28,16 +29,17 @@ def _subclass(base: type[Module], stock: type[Module], maker: Maker, variant: tu
     return type(base.__name__, (base,), members)
 
 
-def _rebuild(base: type[Module], stock: type[Module], maker: Maker, variant: tuple[Any, ...]) -> Module:
+def _rebuild(base: Any, stock: Any, maker: Maker, variant: tuple[Any, ...]) -> Module:
     """Pickles name this function and the makers, so they cannot move."""
-    return object.__new__(_subclass(base, stock, maker, variant))
+    module: Module = object.__new__(_subclass(base, stock, maker, variant))
+    return module
 
 
 def is_swapped(module: Module) -> bool:
     return hasattr(type(module), "_popcorn_base")
 
 
-def obstacle(module: Module, stock: type[Module]) -> str | None:
+def obstacle(module: Module, stock: type[Any]) -> str | None:
     """Why this module may not compute what transformers' own does."""
     own = vars(module)
     # accelerate keeps the forward that it wraps, to move tensors between devices around it.
@@ -45,33 +47,29 @@ def obstacle(module: Module, stock: type[Module]) -> str | None:
     function = getattr(forward, "__func__", None)
     if function is not stock.forward:
         return "its forward is not transformers' own"
-    home = getattr(stock.forward, "__code__", None) and _innermost(stock.forward).__globals__.get("__name__")
+    home = getattr(inspect.unwrap(stock.forward), "__globals__", {}).get("__name__")
     return None if home == stock.__module__ else "something else has patched its class"
 
 
-def _innermost(function: Any) -> Any:
-    return _innermost(function.__wrapped__) if hasattr(function, "__wrapped__") else function
+def swap(module: Any, stock: Any, maker: Maker, *variant: Any) -> None:
+    _move(module, _subclass(module.__class__, stock, maker, variant))
 
 
-def swap(module: Module, stock: type[Module], maker: Maker, *variant: Any) -> None:
-    _move(module, _subclass(type(module), stock, maker, variant))
-
-
-def restore(module: Module) -> None:
-    _move(module, _without_patch(type(module)))
+def restore(module: Any) -> None:
+    _move(module, _without_patch(module.__class__))
 
 
 @functools.cache
-def _without_patch(kind: type[Any]) -> type[Any]:
+def _without_patch(kind: Any) -> Any:
     if "_popcorn_base" in vars(kind):
-        return kind._popcorn_base  # type: ignore[no-any-return]
+        return kind._popcorn_base
     if not hasattr(kind, "_popcorn_base"):
         return kind
     # FSDP2 derived a class of its own from the patched one.
     return type(kind.__name__, tuple(map(_without_patch, kind.__bases__)), dict(vars(kind)))
 
 
-def _move(module: Module, kind: type[Module]) -> None:
+def _move(module: Module, kind: type[Any]) -> None:
     before = type(module).forward
     module.__class__ = kind
     for name, value in list(vars(module).items()):

@@ -1,6 +1,7 @@
 """A language model's head and loss, without the full logits."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -52,10 +53,10 @@ def chunked_loss(
     return each.sum() / (labels != ignore_index).sum() if reduction == "mean" else each.sum()
 
 
-def _chunked_linear(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, *options: object) -> Tensor:
+def _chunked_linear(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     dtype = torch.promote_types(x.dtype, weight.dtype)
     matrix, shift = weight.to(dtype), None if bias is None else bias.to(dtype)
-    return chunked_loss(lambda rows: F.linear(rows.to(dtype), matrix, shift), weight.shape[0], x, labels, *options)  # type: ignore[arg-type]
+    return chunked_loss(lambda rows: F.linear(rows.to(dtype), matrix, shift), weight.shape[0], x, labels, *options)
 
 
 def linear_loss(

@@ -12,9 +12,7 @@ def _flat(layer: torch.nn.RMSNorm | torch.nn.LayerNorm, x: Tensor) -> tuple[Tens
     shape = layer.normalized_shape
     if len(shape) > 1:
         if tuple(x.shape[-len(shape) :]) != tuple(shape):
-            raise ArgumentError(
-                f"{type(layer).__name__}: expected an input ending in {list(shape)}, got {list(x.shape)}"
-            )
+            raise ArgumentError(f"expected an input whose shape ends in {list(shape)}, got {list(x.shape)}")
         return x.flatten(-len(shape)), x.new_ones(shape).flatten() if layer.weight is None else layer.weight.flatten()
     return x, x.new_ones(shape) if layer.weight is None else layer.weight
 

@@ -1,0 +1,80 @@
+"""The kernels as compiled code calls them: through the custom ops, in two halves."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from popcorn import KERNELS
+from popcorn.declare.plan import check_cases, dims_for, usual_case
+from popcorn.declare.samples import draw
+from popcorn.dispatch import boundary
+from popcorn.dispatch.symbolic import SymbolicCall
+from popcorn.measure.judge import judge
+
+
+def crossing_for(op, arguments):
+    mode = FakeTensorMode()
+    fakes = {name: mode.from_tensor(v.detach()) if torch.is_tensor(v) else v for name, v in arguments.items()}
+    for name, fake in fakes.items():
+        if torch.is_tensor(fake):
+            fake.requires_grad_(arguments[name].requires_grad)
+    crossing = SymbolicCall(op._router, fakes).crossing(op.subject.named("popcorn"))[0]
+    return crossing, [arguments[name] for name in crossing.dtypes]
+
+
+def through_the_boundary(op):
+    def call(*values):
+        crossing, tensors = crossing_for(op, dict(zip(op.spec.signature.parameters, values, strict=True)))
+        outputs = boundary.forward(tensors, crossing.text())[: crossing.outputs]
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+    return call
+
+
+def small_cases(op):
+    cases = [item.case for item in check_cases(op.spec, "cuda") if item.case.grad and max(item.case.dims.values()) < 400]
+    by_kind = {op.spec.kind(case): case for case in reversed(cases)}
+    for case in reversed(by_kind.values()):
+        fixed = {dim: size for dim, size in case.dims.items() if dim not in op.spec.lengths}
+        yield case._replace(dims=dims_for(op.spec, 18 if "seq" in case.dims else 6, fixed))
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_judge_passes_the_halves_at_every_dtype_and_option(name, triton_device):
+    op = KERNELS[name]
+    verdicts = [
+        (case, judge(op.spec, through_the_boundary(op), case, draw(op.spec, case, triton_device), triton_device, not at))
+        for at, case in enumerate(small_cases(op))
+    ]
+    assert len(verdicts) > 2 and [f"{case}: {v.reason}" for case, v in verdicts if v.status != "pass"] == []
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_opcheck_passes_and_the_backward_runs_no_forward(name, triton_device, monkeypatch):
+    op = KERNELS[name]
+    case = next(case for case in small_cases(op) if case.dtype_label() == "fp32")
+    arguments = draw(op.spec, case, triton_device)
+    for leaf in case.grad:
+        arguments[leaf].requires_grad_()
+    crossing, tensors = crossing_for(op, arguments)
+    torch.library.opcheck(boundary.forward, (tensors, crossing.text()))
+
+    outputs, seen, real = boundary.forward(tensors, crossing.text())[: crossing.outputs], [], boundary.backward
+    monkeypatch.setattr(boundary, "backward", lambda *args: seen.append(args) or real(*args))
+    monkeypatch.setattr(op.subject.named("popcorn"), "load", lambda: pytest.fail("the forward was run again"))
+    torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
+    assert all(arguments[leaf].grad is not None for leaf in case.grad)
+    for saved, upstream, *rest in seen:
+        torch.library.opcheck(real, ([tensor.detach() for tensor in saved], upstream, *rest))
+
+
+def test_a_head_in_many_chunks_keeps_its_residuals_dtype(triton_device, monkeypatch):
+    monkeypatch.setattr("popcorn.backends.popcorn.linear_loss.CHUNK_BYTES", 1)
+    monkeypatch.setattr("popcorn.backends.popcorn.linear_loss.MOST_BFLOAT16_CHUNKS", 1)
+    op = KERNELS["linear_cross_entropy"]
+    case = usual_case(op.spec, {"...": 260, "hidden": 8, "vocab": 19}, "bfloat16", True, {"bias": True})
+    arguments = draw(op.spec, case, triton_device)
+    assert judge(op.spec, through_the_boundary(op), case, arguments, triton_device, False).status == "pass"
+    arguments["weight"].requires_grad_()
+    crossing, tensors = crossing_for(op, arguments)
+    torch.library.opcheck(boundary.forward, (tensors, crossing.text()), test_utils="test_faketensor")

@@ -1,0 +1,81 @@
+"""Every op, present and future, under torch.compile and torch.export: as dispatch chooses, and on each backend here."""
+
+import pytest
+import torch
+
+from popcorn import KERNELS
+from popcorn.declare.plan import check_cases, dims_for, usual_case
+from popcorn.declare.samples import draw
+from popcorn.measure.trial import as_outputs, random_like
+
+pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
+
+
+@pytest.fixture(params=[None, "popcorn"])
+def backend(request, name, triton_device):
+    if request.param and request.param not in KERNELS[name].available_backends(triton_device):
+        pytest.skip(f"{request.param} has no {name} here")
+    torch.compiler.reset()
+    return request.param
+
+
+def arguments_for(op, tokens, device):
+    spec = op.spec
+    fixed = {dim: size for dim, size in check_cases(spec, "cpu")[0].case.dims.items() if dim not in spec.lengths}
+    case = usual_case(spec, dims_for(spec, tokens, fixed), "float32", grad=True)
+    drawn = draw(spec, case, device)
+    return {name: drawn[name].requires_grad_(name in case.grad) for name in case.dtypes}
+
+
+def with_gradients(function, tensors):
+    outputs = as_outputs(function(**tensors))
+    leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
+    upstream = [random_like(output, seed) for seed, output in enumerate(outputs)]
+    return [*outputs, *torch.autograd.grad(outputs, leaves, upstream)]
+
+
+def assert_like_reference(op, function, tensors):
+    expected = with_gradients(op.reference, tensors)
+    torch.testing.assert_close(with_gradients(function, tensors), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_one_full_graph_serves_every_length(name, backend, triton_device):
+    op = KERNELS[name]
+    compiled = torch.compile(lambda **tensors: op(**tensors, backend=backend), fullgraph=True, dynamic=True)
+    assert_like_reference(op, compiled, arguments_for(op, 33, triton_device))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for tokens in (21, 39):
+            assert_like_reference(op, compiled, arguments_for(op, tokens, triton_device))
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_export(name, backend, triton_device):
+    op = KERNELS[name]
+
+    class Model(torch.nn.Module):
+        def forward(self, tensors):
+            return op(**tensors, backend=backend)
+
+    example = arguments_for(op, 33, triton_device)
+    shapes = {key: dict.fromkeys(range(tensor.dim()), torch.export.Dim.AUTO) for key, tensor in example.items()}
+    program = torch.export.export(Model(), (example,), dynamic_shapes=(shapes,)).module()
+    assert_like_reference(op, lambda **tensors: program(tensors), arguments_for(op, 21, triton_device))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("mode", ["eager", "reduce-overhead"])
+@pytest.mark.parametrize("name", KERNELS)
+def test_cuda_graph_capture(name, backend, mode, triton_device):
+    op, tensors = KERNELS[name], arguments_for(KERNELS[name], 33, triton_device)
+
+    def call(*values):
+        return op(**dict(zip(tensors, values, strict=True)), backend=backend)
+
+    if mode == "eager":
+        graphed = torch.cuda.make_graphed_callables(call, tuple(arguments_for(op, 33, triton_device).values()))
+    else:
+        graphed = torch.compile(call, fullgraph=True, mode=mode)
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_like_reference(op, lambda **given: graphed(*given.values()), tensors)
