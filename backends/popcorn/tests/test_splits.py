@@ -32,7 +32,9 @@ def through_the_boundary(op):
 
 
 def small_cases(op):
-    cases = [item.case for item in check_cases(op.spec, "cuda") if item.case.grad and max(item.case.dims.values()) < 400]
+    cases = [
+        item.case for item in check_cases(op.spec, "cuda") if item.case.grad and max(item.case.dims.values()) < 400
+    ]
     by_kind = {op.spec.kind(case): case for case in reversed(cases)}
     for case in reversed(by_kind.values()):
         fixed = {dim: size for dim, size in case.dims.items() if dim not in op.spec.lengths}
@@ -43,7 +45,10 @@ def small_cases(op):
 def test_the_judge_passes_the_halves_at_every_dtype_and_option(name, triton_device):
     op = KERNELS[name]
     verdicts = [
-        (case, judge(op.spec, through_the_boundary(op), case, draw(op.spec, case, triton_device), triton_device, not at))
+        (
+            case,
+            judge(op.spec, through_the_boundary(op), case, draw(op.spec, case, triton_device), triton_device, not at),
+        )
         for at, case in enumerate(small_cases(op))
     ]
     assert len(verdicts) > 2 and [f"{case}: {v.reason}" for case, v in verdicts if v.status != "pass"] == []

@@ -18,8 +18,12 @@ class Axis(NamedTuple):
     formula: bool = False
 
     def size(self, dims: Mapping[str, int]) -> int:
+        if not self.formula:
+            return dims[self.name]
         # Formulas come from the annotation in the op's own source, never from stored data.
-        return int(eval(self.name, {"__builtins__": {}}, dict(dims))) if self.formula else dims[self.name]
+        size: int | float = eval(self.name, {"__builtins__": {}}, dict(dims))
+        # A symbolic size must stay one.
+        return int(size) if isinstance(size, float) else size
 
     def needs(self) -> set[str]:
         if not self.formula:

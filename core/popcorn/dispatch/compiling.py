@@ -85,10 +85,10 @@ def _note(frame: ComptimeContext) -> None:
     if issubclass(kind, Tensor):
         _pending.arguments[name] = variable.as_fake()
         _pending.plain &= kind in (Tensor, torch.nn.Parameter, FakeTensor)
-    elif variable.is_dynamic():
-        _pending.arguments[name] = variable.as_fake()
     elif variable.is_python_constant():
         _pending.arguments[name] = variable.as_python_constant()
+    elif kind in (int, float) and variable.is_proxy():
+        _pending.arguments[name] = variable.as_fake()
     else:
         _pending.plain = False
 

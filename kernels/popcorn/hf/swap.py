@@ -4,7 +4,6 @@ Unlike a method stored on the instance, a class survives `deepcopy` and `DataPar
 """
 
 import functools
-import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -44,11 +43,13 @@ def obstacle(module: Module, stock: type[Any]) -> str | None:
     own = vars(module)
     # accelerate keeps the forward that it wraps, to move tensors between devices around it.
     forward = own.get("_old_forward") or own.get("forward") or module.forward
-    function = getattr(forward, "__func__", None)
-    if function is not stock.forward:
-        return "its forward is not transformers' own"
-    home = getattr(inspect.unwrap(stock.forward), "__globals__", {}).get("__name__")
-    return None if home == stock.__module__ else "something else has patched its class"
+    chain = [getattr(forward, "__func__", None)]
+    while hasattr(chain[-1], "__wrapped__"):
+        chain.append(chain[-1].__wrapped__)  # type: ignore[union-attr]
+    # transformers decorates its forwards, some through its `kernels` library, and wraps a layer's again in each subclass.
+    homes = [getattr(function, "__globals__", {}).get("__name__", "") for function in chain]
+    own_code = homes[-1] == stock.__module__ and all(home.startswith(("transformers.", "kernels.")) for home in homes)
+    return None if own_code and stock.forward in chain else "its forward is not transformers' own"
 
 
 def swap(module: Any, stock: Any, maker: Maker, *variant: Any) -> None:
@@ -65,8 +66,9 @@ def _without_patch(kind: Any) -> Any:
         return kind._popcorn_base
     if not hasattr(kind, "_popcorn_base"):
         return kind
-    # FSDP2 derived a class of its own from the patched one.
-    return type(kind.__name__, tuple(map(_without_patch, kind.__bases__)), dict(vars(kind)))
+    # FSDP2 derived a class of its own from the patched one. Any forward there only wraps the patched forward.
+    members = {name: member for name, member in vars(kind).items() if name != "forward"}
+    return type(kind.__name__, tuple(map(_without_patch, kind.__bases__)), members)
 
 
 def _move(module: Module, kind: type[Any]) -> None:

@@ -27,10 +27,12 @@ def chunked_loss(
 ) -> Tensor:
     """For any head. Each chunk's logits are dropped after its loss, and built again in the backward."""
 
-    def losses(rows: Tensor, targets: Tensor) -> Tensor:
-        found: Tensor = cross_entropy.reference(head(rows), targets, ignore_index, label_smoothing, "none", softcap)
-        return found
+    def losses(rows: Tensor, targets: Tensor) -> Any:
+        return cross_entropy.reference(head(rows), targets, ignore_index, label_smoothing, "none", softcap)
 
+    # Dynamo also needs these numbers read here, outside the checkpoint.
+    if not 0 <= label_smoothing <= 1 or (softcap is not None and not softcap > 0):
+        raise ArgumentError(f"expected 0 <= label_smoothing <= 1 and softcap > 0, got {label_smoothing}, {softcap}")
     if x.shape[:-1] != labels.shape:
         raise ArgumentError(f"expected labels of shape {list(x.shape[:-1])}, like the input, got {list(labels.shape)}")
     rows, targets = x.reshape(labels.numel(), x.shape[-1]), labels.flatten()

@@ -1,0 +1,53 @@
+import json
+import time
+
+import pytest
+import torch
+
+import popcorn
+from popcorn.bench.cli import main
+from popcorn.evidence.store import local_store
+from popcorn.kernels import softmax, swiglu
+
+pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
+
+
+def measured(op):
+    return sorted((r.impl, r.case.dims["..."], r.status, bool(r.timing)) for r in local_store().records(op))
+
+
+def test_fill_measures_exactly_a_workloads_cases_once(tmp_path, capsys):
+    lines = [{"op": "softmax", "dims": {"rows": rows, "hidden": 24}, "dtype": "BF16"} for rows in (3, 5, 3)]
+    (tmp_path / "work").write_text("\r\n\r\n".join(map(json.dumps, lines)), "utf-8-sig")
+    command = ["fill", "--workload", str(tmp_path / "work"), "--backend", "torch", "--device", "cpu", "--workers", "1"]
+    assert main(command) == main(command) == 0
+    assert measured("softmax") == [("torch", 3, "pass", True), ("torch", 5, "pass", True)]
+    assert local_store().ops() == ["softmax"] and "Nothing to measure" in capsys.readouterr().out
+    assert main([*command, "rope"]) == 2 and "has no case of rope" in capsys.readouterr().err
+    (tmp_path / "work").write_text(json.dumps(lines[0]) + "\n{")
+    assert main(command) == 2 and "work, line 2: not JSON" in capsys.readouterr().err
+
+
+def test_tune_measures_what_a_function_calls_with_the_users_own_code_too():
+    swiglu.register("wrong")(lambda a, b: a * b)
+
+    @popcorn.register_kernel()
+    def slow(x: softmax.reference.__annotations__["x"]):
+        time.sleep(0.01)
+        return x * 2
+
+    slow.register("quick")(lambda x: x + x)
+    x, calls = torch.randn(2, 3, 24), []
+    tuning = popcorn.tune(lambda: calls.append(slow(swiglu(x, x))))
+    assert len(calls) == 1 and [choice.op for choice in tuning.choices] == ["swiglu", "slow"]
+    expected = [(name, 6, "pass", True) for name in sorted(swiglu.available_backends("cpu")) if name != "wrong"]
+    assert measured("swiglu") == [*expected, ("wrong", 6, "fail", False)]
+    assert tuning.choices[1].backend == slow.explain(x).backend == "quick"
+    assert popcorn.tune(lambda: slow(swiglu(x, x))).records == ()
+
+
+def test_tune_needs_a_function_that_calls_an_op():
+    with pytest.raises(popcorn.DispatchError, match="called no op"):
+        popcorn.tune(lambda: None)
+    with pytest.raises(popcorn.ArgumentError, match="expected a function"):
+        popcorn.tune(torch.ones(1))
