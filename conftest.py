@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 
@@ -33,5 +35,7 @@ def triton_device(monkeypatch):
 
     if torch.cuda.is_available():
         return torch.device("cuda", 0)
+    if "triton" in sys.modules and type(sys.modules["triton"].language.sum).__name__ == "JITFunction":
+        pytest.skip("an earlier test imported Triton without its interpreter: run this file alone")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     return torch.device("cpu")

@@ -63,6 +63,8 @@ def test_training_builds_no_full_logits_but_evaluation_returns_them(kind):
     "extra",
     [
         {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3], [0, 1, 0, 1, 2, 3, 4]]), "use_cache": False},
+        {"use_cache": False},
+        {"use_cache": False, "attention_mask": torch.arange(7).expand(2, 7) > 1},
         {"num_items_in_batch": 31},
         {"num_items_in_batch": torch.tensor(31)},
         {"num_items_in_batch": 31, "labels": torch.full((2, 7), -100)},
@@ -187,8 +189,19 @@ def test_a_model_with_another_head_gets_the_rest():
     config = transformers.LlamaConfig(**SHAPE)
     stock = transformers.LlamaForSequenceClassification(config)
     patched, inputs = copy.deepcopy(stock), batch() | {"labels": torch.tensor([0, 1])}
-    assert set(popcorn.patch(patched).replaced) == {"rms_norm", "add_rms_norm", "rope", "swiglu"}
+    assert set(popcorn.patch(patched).replaced) == {"rms_norm", "add_rms_norm", "rope", "swiglu", "causal_mask"}
     assert_alike(step(patched, inputs), step(stock, inputs))
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+def test_compiled_attention_gets_no_explicit_mask_unless_positions_are_given(kind):
+    torch.compiler.reset()
+    stock, patched = pair(kind, use_cache=False, num_hidden_layers=1)
+    graphs = []
+    patched.compile(fullgraph=True, backend=lambda graph, inputs: graphs.append(graph.code) or graph)
+    for inputs in (batch(), batch() | {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]])}):
+        assert_alike(step(patched, inputs), step(stock, inputs))
+    assert ["is_causal = True" in code for code in graphs] == [True, False]
 
 
 def test_recomputing_the_gate_holds_less_and_changes_no_gradient(monkeypatch):

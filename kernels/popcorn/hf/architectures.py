@@ -25,7 +25,7 @@ ARCHITECTURES = {
         Architecture("Phi3", phi=True),
     )
 }
-ROLES = ("RMSNorm", "MLP", "Attention", "DecoderLayer", "ForCausalLM")
+ROLES = ("RMSNorm", "MLP", "Attention", "DecoderLayer", "Model", "TextModel", "ForCausalLM")
 
 
 class Part(NamedTuple):

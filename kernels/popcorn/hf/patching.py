@@ -8,8 +8,9 @@ from typing import Any
 from torch.nn import Module
 
 from popcorn import ArgumentError
-from popcorn.hf import attention, head, mlp, norms, swap
+from popcorn.hf import attention, head, mask, mlp, norms, swap
 from popcorn.hf.architectures import ARCHITECTURES, Part, recognise
+from popcorn.hf.rebind import rebinding_obstacle
 from popcorn.hf.report import PatchReport, UnsupportedModelError
 
 OFF = "switched off"
@@ -26,10 +27,12 @@ def patch(
     geglu: bool = True,
     linear_cross_entropy: bool = True,
     cross_entropy: bool = True,
+    causal_mask: bool = True,
     recompute: float = 0.25,
 ) -> PatchReport:
     """Changes this instance, in place. Each switch is named after its op; `add_rms_norm` follows `rms_norm` by default.
 
+    `causal_mask` leaves out the mask where attention is plainly causal.
     `recompute` is the share of the MLPs that compute a large gate again in the backward rather than hold it.
     """
     switches = {
@@ -40,6 +43,7 @@ def patch(
         "geglu": geglu,
         "linear_cross_entropy": linear_cross_entropy,
         "cross_entropy": cross_entropy,
+        "causal_mask": causal_mask,
     }
     for name, value in switches.items():
         if not isinstance(value, bool):
@@ -81,7 +85,15 @@ def _require_known(model: Any) -> None:
         raise UnsupportedModelError(f"patch: needs transformers 5, but {version} is installed; nothing was changed")
 
 
-_METHODS = {"RMSNorm": "norm", "MLP": "mlp", "Attention": "attention", "DecoderLayer": "layer", "ForCausalLM": "head"}
+_METHODS = {
+    "RMSNorm": "norm",
+    "MLP": "mlp",
+    "Attention": "attention",
+    "DecoderLayer": "layer",
+    "Model": "base",
+    "TextModel": "base",
+    "ForCausalLM": "head",
+}
 
 
 class _Patcher:
@@ -121,6 +133,11 @@ class _Patcher:
         reason = swap.obstacle(module, part.stock) if gate else "its activation is neither SiLU nor the tanh GELU"
         if self._takes(gate or ("geglu" if part.architecture.gemma else "swiglu"), name, reason):
             swap.swap(module, part.stock, mlp.mlp_forward, gate, part.architecture.phi, module in self._recomputing)
+
+    def base(self, name: str, module: Module, part: Part) -> None:
+        reason = swap.obstacle(module, part.stock) or rebinding_obstacle(part.stock.forward, mask.MASK)
+        if self._takes("causal_mask", name, reason):
+            swap.swap(module, part.stock, mask.base_forward)
 
     def head(self, name: str, module: Any, part: Part) -> None:
         reason = swap.obstacle(module, part.stock) or head.loss_obstacle(module)

@@ -4,7 +4,9 @@ import functools
 import os
 import shutil
 
-from popcorn.declare.manifest import Manifest
+import torch
+
+from popcorn.declare.manifest import Limit, Manifest
 from popcorn.evidence.environment import TRITON_DISTRIBUTIONS, installed_version
 
 
@@ -19,6 +21,12 @@ def _lacks_triton() -> str | None:
     return None if installed_version(TRITON_DISTRIBUTIONS) else "needs triton for GPU tensors: pip install triton"
 
 
+# Older releases leave the autocast dtype out of their cache's key, so one dtype's program would serve the other.
+_ONE_AUTOCAST_DTYPE = Limit(
+    "needs torch 2.13 under float16 autocast",
+    lambda case: case.autocast != "float16" or torch.__version__ >= "2.13",
+)
+
 MANIFEST = Manifest(
     name="inductor",
     distributions=("torch",),
@@ -26,6 +34,7 @@ MANIFEST = Manifest(
     devices=("cuda", "cpu"),
     install="pip install 'torch>=2.5'",
     any_op="compiled:CompiledReference",
+    limits=(_ONE_AUTOCAST_DTYPE,),
     needs={"cpu": _lacks_compiler, "cuda": _lacks_triton},
     slow_to_compile=True,
 )
