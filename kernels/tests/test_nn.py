@@ -66,6 +66,17 @@ def test_the_loss(reduction, compiled):
         torch.testing.assert_close(results(loss, ours, x, labels), expected)
 
 
+@pytest.mark.parametrize("ignored", [slice(0), slice(7), slice(None)])
+def test_past_the_limit_of_evidence_each_half_is_dispatched(ignored, monkeypatch):
+    monkeypatch.setattr("popcorn.nn.loss.HUGE", 30)
+    loss, x, labels = nn.LinearCrossEntropyLoss(8, 5), torch.randn(11, 8), torch.randint(5, (11,))
+    labels[ignored] = -100
+    expected = results(loss, lambda x, labels: F.cross_entropy(loss.linear(x), labels), x, labels)
+    with popcorn.trace(quiet=True) as trace:
+        torch.testing.assert_close(results(loss, loss, x, labels), expected, equal_nan=True)
+    assert [item.case.dims["..."] for item in trace.cases] == [11, 5, 6]
+
+
 def test_a_sum_over_no_labels_is_zero_and_wrong_labels_are_named():
     loss, x = nn.LinearCrossEntropyLoss(8, 5, reduction="sum"), torch.randn(4, 8)
     assert all(not found.any() for found in results(loss, loss, x, torch.full((4,), -100)))

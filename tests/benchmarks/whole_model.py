@@ -2,8 +2,8 @@
 
     python tests/benchmarks/whole_model.py --model llama --out results/llama
 
-Each variant runs in a process of its own, since Liger's patch changes transformers for good. Popcorn is held to its core
-wheel. Results are stored as they come, and then printed beside their targets and charted.
+Each variant runs in a process of its own, since Liger's patch changes transformers for good. Popcorn is held to its
+core wheel. Results are stored as they come, and then printed beside their targets and charted.
 """
 
 import argparse

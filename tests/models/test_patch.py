@@ -52,7 +52,7 @@ def test_training_builds_no_full_logits_but_evaluation_returns_them(kind):
     with Watch():
         output = patched(**inputs)
         output.loss.backward()
-    assert output.logits is None and 0 < max(rows) < 50
+    assert output.logits is None and 0 < max(rows) <= 50
     expected = stock(**inputs)
     for found in (patched(**inputs, skip_logits=False), patched.eval()(**inputs)):
         torch.testing.assert_close((found.loss, found.logits), (expected.loss, expected.logits), rtol=1e-4, atol=1e-4)

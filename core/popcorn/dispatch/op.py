@@ -90,7 +90,7 @@ class Op:
         """
         names = self.spec.positional + self.spec.keyword_only
         if torch.compiler.is_dynamo_compiling():
-            arguments = self._defaults | dict(zip(names, args, strict=False)) | kwargs
+            arguments = {**self._defaults, **{names[place]: value for place, value in enumerate(args)}, **kwargs}
         else:
             arguments = name_arguments(self.spec, args, kwargs)
         ran, result = self._router.lean(arguments)

@@ -46,7 +46,7 @@ def obstacle(module: Module, stock: type[Any]) -> str | None:
     chain = [getattr(forward, "__func__", None)]
     while hasattr(chain[-1], "__wrapped__"):
         chain.append(chain[-1].__wrapped__)  # type: ignore[union-attr]
-    # transformers decorates its forwards, some through its `kernels` library, and wraps a layer's again in each subclass.
+    # transformers decorates its forwards, some through its `kernels` library, and a layer's again in a subclass.
     homes = [getattr(function, "__globals__", {}).get("__name__", "") for function in chain]
     own_code = homes[-1] == stock.__module__ and all(home.startswith(("transformers.", "kernels.")) for home in homes)
     return None if own_code and stock.forward in chain else "its forward is not transformers' own"

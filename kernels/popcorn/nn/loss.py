@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from popcorn import ArgumentError
+from popcorn.declare.spec import HUGE
 from popcorn.kernels import cross_entropy, linear_cross_entropy
 
-FEWEST_CHUNKS = 8
-MOST_CHUNK_LOGITS = 2**28
+USUAL_CHUNKS = 8
+# The logits in a chunk: a small one is not worth its calls, and a large one takes gigabytes.
+SMALL_CHUNK, LARGE_CHUNK = 2**22, 2**28
 
 
 def chunked_loss(
@@ -36,9 +38,10 @@ def chunked_loss(
     if x.shape[:-1] != labels.shape:
         raise ArgumentError(f"expected labels of shape {list(x.shape[:-1])}, like the input, got {list(labels.shape)}")
     rows, targets = x.reshape(labels.numel(), x.shape[-1]), labels.flatten()
-    count = FEWEST_CHUNKS
+    count = USUAL_CHUNKS
     if not torch.compiler.is_compiling():
-        count = max(1, min(len(rows), max(count, len(rows) * vocab // MOST_CHUNK_LOGITS)))
+        logits = len(rows) * vocab
+        count = max(2, min(count, logits // SMALL_CHUNK), logits // LARGE_CHUNK)
         chunks = list(zip(rows.tensor_split(count), targets.tensor_split(count), strict=True))
     else:
         # Equal chunks, so that one graph serves every length.
@@ -61,6 +64,17 @@ def _chunked_linear(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | No
     return chunked_loss(lambda rows: F.linear(rows.to(dtype), matrix, shift), weight.shape[0], x, labels, *options)
 
 
+def _without_kernel(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    if labels.numel() < 2 or labels.numel() * weight.shape[0] <= HUGE:
+        return _chunked_linear(x, weight, labels, bias, *options)
+    # Few kernels have evidence past 2^31 logits, but one may be admitted for each half.
+    ignored, smoothing, _, softcap = options
+    rows, targets, half = x.reshape(labels.numel(), x.shape[-1]), labels.flatten(), labels.numel() // 2
+    first = linear_loss(rows[:half], weight, targets[:half], bias, ignored, smoothing, "sum", softcap)
+    second = linear_loss(rows[half:], weight, targets[half:], bias, ignored, smoothing, "sum", softcap)
+    return (first + second) / (labels != ignored).sum()
+
+
 def linear_loss(
     x: Tensor,
     weight: Tensor,
@@ -76,7 +90,7 @@ def linear_loss(
         return _chunked_linear(x, weight, labels, bias, ignore_index, label_smoothing, reduction, softcap)
     # Asking for the mean alone lets one set of evidence serve both reductions.
     mean: Tensor = linear_cross_entropy.lean(
-        x, weight, labels, bias, ignore_index, label_smoothing, "mean", softcap, otherwise=_chunked_linear
+        x, weight, labels, bias, ignore_index, label_smoothing, "mean", softcap, otherwise=_without_kernel
     )
     if reduction == "mean":
         return mean

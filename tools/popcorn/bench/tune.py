@@ -57,9 +57,15 @@ def tune(fn: Callable[[], object], *, budget: float | None = None, workers: int 
             records += _in_workers(items, device, workers, deadline)
         records += _in_this_process(items, device, deadline)
     settings.changed()
-    found = [(item, device) for device, items in traced.by_device().items() for item in items]
-    choices = [KERNELS[item.op]._router.chooser.explain(item.case, device, None) for item, device in found]
+    choices = [_choice(item, device) for device, items in traced.by_device().items() for item in items]
     return Tuning(tuple(records), tuple(choices))
+
+
+def _choice(item: Item, device: torch.device) -> Explanation:
+    """A case is explained as it was last asked for, since a lean call is ranked apart."""
+    chooser = KERNELS[item.op]._router.chooser
+    aims = [aim for case, _, aim in list(chooser.seen.values()) if case == item.case and not aim.compiled]
+    return chooser.explain(item.case, device, None, aims[-1] if aims else None)
 
 
 def _in_workers(items: list[Item], device: torch.device, workers: int | None, deadline: float) -> list[Record]:
