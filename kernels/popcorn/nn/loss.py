@@ -72,7 +72,8 @@ def _without_kernel(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | No
     rows, targets, half = x.reshape(labels.numel(), x.shape[-1]), labels.flatten(), labels.numel() // 2
     first = linear_loss(rows[:half], weight, targets[:half], bias, ignored, smoothing, "sum", softcap)
     second = linear_loss(rows[half:], weight, targets[half:], bias, ignored, smoothing, "sum", softcap)
-    return (first + second) / (labels != ignored).sum()
+    counted: Tensor = (labels != ignored).sum()
+    return (first + second) / counted
 
 
 def linear_loss(
