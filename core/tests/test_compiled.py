@@ -31,6 +31,14 @@ def compiled(function, dynamic=True):
     return result
 
 
+def op_with_compiler():
+    """`compiler` stands in for the inductor backend, which the core's tests cannot see."""
+    op = new_op("a", "compiler")
+    op.subject.implementations = {name: op.subject.named(name) for name in ("torch", "a", "compiler")}
+    op.subject.named("compiler").compiles_reference = True
+    return op
+
+
 def run_lengths(function, *lengths):
     for rows in lengths:
         torch.testing.assert_close(function(torch.ones(rows, 64)), scale(torch.ones(rows, 64), weight))
@@ -41,12 +49,12 @@ def run_lengths(function, *lengths):
     [
         ({}, False),
         ({"torch": 1000, "a": 100}, True),
-        ({"torch": 1000, "inductor": 105, "a": 100}, False),
-        ({"torch": 1000, "inductor": 500, "a": 100}, True),
+        ({"torch": 1000, "compiler": 105, "a": 100}, False),
+        ({"torch": 1000, "compiler": 500, "a": 100}, True),
     ],
 )
 def test_one_graph_inlines_or_calls_by_what_inductor_would_take(times, calls_backend):
-    op = new_op("a")
+    op = op_with_compiler()
     store_times(op, **times)
     function = compiled(lambda x: op(x, weight))
     run_lengths(function, 5, 6, 700, 9000)
@@ -88,9 +96,9 @@ def test_a_failure_or_limit_at_some_lengths_keeps_a_backend_out_of_their_graph()
 
 
 def test_inlining_is_the_last_resort_where_inductor_failed():
-    op = new_op("a")
+    op = op_with_compiler()
     store_times(op, torch=1, a=1000)
-    store(op, record(op, "inductor", status="fail"))
+    store(op, record(op, "compiler", status="fail"))
     assert op.explain_compiled(x, weight).backend == "a"
 
 
