@@ -57,6 +57,8 @@ def test_the_variable_appends_each_new_case_at_once(encoding, tmp_path, monkeypa
         b"\xef\xbb\xbf" + LINE.encode() + b"\r\n\r\n",
         f"\n  \n{LINE}\r".encode(),
         LINE.encode("utf-16"),
+        f"# the decoder\n{LINE}\n  // {LINE}\n".encode(),
+        LINE.replace("8,", '"8",').replace("true", 'true, "calls": "1"').encode(),
         *(LINE.replace("bf16", word).encode() for word in ("BF16", "bfloat16", "torch.bfloat16", " Bf16")),
         LINE.replace('"dtype": "bf16"', '"dtypes": {"weight": "BF16", "x": "bf16"}').encode(),
         LINE.replace("true", '["weight", "x"]').replace("8,", "8.0,").encode(),
@@ -76,6 +78,8 @@ def test_a_workload_reads_alike_however_it_is_saved(content, tmp_path):
     [
         (LINE[:-1], "not JSON"),
         ("[1]", "one JSON object"),
+        ("```json", "one JSON object"),
+        ({"dims": {"rows": "4,096", "hidden": 4}}, "rows must be a whole number"),
         (LINE.replace('"grad"', '"dtype"'), "'dtype' is given twice"),
         ({"op": "scael"}, "did you mean scale"),
         ({"dtpye": "bf16"}, "did you mean dtype"),

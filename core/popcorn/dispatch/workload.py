@@ -56,7 +56,7 @@ def parse_item(fields: dict[str, Any]) -> Item:
         raise ValueError('expected "op", with an op\'s name')
     _known("op", [name := name.strip()], KERNELS, "; an op of your own must be imported first")
     spec = KERNELS[name].spec
-    if type(calls := fields.get("calls", 1)) is not int or calls < 1:
+    if type(calls := _unquoted(fields.get("calls", 1))) is not int or calls < 1:
         raise ValueError(f'"calls" must be a positive whole number, got {calls!r}')
     dtypes = {tensor: spelled_dtype(word) for tensor, word in _object(fields, "dtypes").items()}
     _known(f"tensor of {name}", dtypes, [param.name for param in spec.tensors])
@@ -99,6 +99,10 @@ def _object(fields: dict[str, Any], key: str) -> dict[str, Any]:
     return value
 
 
+def _unquoted(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+
+
 def _known(what: str, names: Collection[str], known: Collection[str], hint: str = "") -> None:
     for name in names:
         if name not in known:
@@ -108,7 +112,7 @@ def _known(what: str, names: Collection[str], known: Collection[str], hint: str 
 
 
 def _dims(spec: OpSpec, fields: dict[str, Any], wanted: Collection[str]) -> dict[str, int]:
-    given = {_shown(spec, name): size for name, size in _object(fields, "dims").items()}
+    given = {_shown(spec, name): _unquoted(size) for name, size in _object(fields, "dims").items()}
     names = {_shown(spec, name): name for name in wanted}
     _known(f"dim of {spec.name}", given, names)
     for name in names:

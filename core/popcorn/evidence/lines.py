@@ -1,4 +1,4 @@
-"""Reads JSON Lines as people save it: with a byte order mark, any line ending, and blank lines."""
+"""Reads JSON Lines as people save it: with a byte order mark, any line ending, blank lines and comment lines."""
 
 import codecs
 import json
@@ -21,12 +21,12 @@ def read_lines(location: Location, parse: Callable[[dict[str, Any]], Item]) -> l
     items = []
     for number, line in enumerate(_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         # Files that were joined carry a mark at each seam.
-        if not (line := line.replace("\ufeff", "").strip()):
+        if not (line := line.replace("\ufeff", "").strip()) or line.startswith(("#", "//")):
             continue
         try:
-            if not isinstance(fields := json.loads(line, object_pairs_hook=_unrepeated), dict):
-                raise ValueError("expected one JSON object, in braces")
-            items.append(parse(fields))
+            if not line.startswith("{"):
+                raise ValueError(f"expected one JSON object on each line, in braces, got {line[:20]!r}")
+            items.append(parse(json.loads(line, object_pairs_hook=_unrepeated)))
         except json.JSONDecodeError as error:
             raise FileFormatError(f"{path}, line {number}: not JSON: {error.msg} at column {error.colno}") from None
         except (ValueError, RecursionError) as error:
