@@ -21,7 +21,7 @@ def backend(request, name, triton_device):
 
 def arguments_for(op, tokens, device):
     spec = op.spec
-    fixed = {dim: size for dim, size in check_cases(spec, "cpu")[0].case.dims.items() if dim not in spec.lengths}
+    fixed = spec.fixed_dims(check_cases(spec, "cpu")[0].case.dims)
     case = usual_case(spec, dims_for(spec, tokens, fixed), "float32", grad=True)
     drawn = draw(spec, case, device)
     return {name: drawn[name].requires_grad_(name in case.grad) for name in case.dtypes}

@@ -53,7 +53,7 @@ def test_a_case_too_large_for_float64_is_judged_on_a_sample_that_includes_its_la
     monkeypatch.setattr(probe, "WHOLE_LIMIT", 1000)
     monkeypatch.setattr(probe, "SAMPLE_ELEMENTS", 1000)
     spec = popcorn.KERNELS[name].spec
-    fixed = {dim: size for dim, size in check_cases(spec, "cpu")[0].case.dims.items() if dim not in spec.lengths}
+    fixed = spec.fixed_dims(check_cases(spec, "cpu")[0].case.dims)
     # At 1,024 the last label would be an ignored one, whose row no loss reads.
     case = usual_case(spec, dims_for(spec, 1025, fixed), "float32", grad=True)
     axis = [axis.name for axis in spec.tensors[0].pattern].index(spec.rows)

@@ -15,7 +15,7 @@ def verdict_on(op, case, device, thorough):
 
 def shortened(spec, case):
     """The interpreter runs one program at a time, so it gets few rows."""
-    fixed = {dim: size for dim, size in case.dims.items() if dim not in spec.lengths}
+    fixed = spec.fixed_dims(case.dims)
     return case._replace(
         dims=dims_for(spec, 3 if spec.tokens(case.dims) < 9 else 18 if "seq" in spec.dims else 6, fixed)
     )
@@ -27,7 +27,7 @@ def test_every_hazard_in_bf16(name, triton_device):
     case = next(
         item.case
         for item in check_cases(op.spec, "cuda")
-        if item.case.grad and "odd" in op.spec.shape_class(item.case.dims).replace("even", "odd")
+        if item.case.grad and any(ragged in op.spec.shape_class(item.case.dims) for ragged in ("odd", "even"))
     )
     verdict = verdict_on(op, shortened(op.spec, case), triton_device, thorough=True)
     assert verdict.status == "pass", verdict.reason

@@ -37,7 +37,7 @@ def small_cases(op):
     ]
     by_kind = {op.spec.kind(case): case for case in reversed(cases)}
     for case in reversed(by_kind.values()):
-        fixed = {dim: size for dim, size in case.dims.items() if dim not in op.spec.lengths}
+        fixed = op.spec.fixed_dims(case.dims)
         yield case._replace(dims=dims_for(op.spec, 18 if "seq" in case.dims else 6, fixed))
 
 

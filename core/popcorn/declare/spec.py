@@ -109,6 +109,10 @@ class OpSpec:
     def has_length(self, param: TensorParam) -> bool:
         return any(not axis.needs().isdisjoint(self.lengths) for axis in param.pattern)
 
+    def fixed_dims(self, dims: Dims) -> dict[str, int]:
+        """The sizes that a model fixes: all but the lengths."""
+        return {name: size for name, size in dims.items() if name not in self.lengths}
+
     def tokens(self, dims: Dims) -> int:
         first = self.tensors[0].pattern
         return math.prod(dims[name] for name in self.lengths if any(name in axis.needs() for axis in first))

@@ -58,6 +58,10 @@ class Chooser:
     def is_unmeasured(self, case: Case, device: torch.device, aim: Aim) -> bool:
         return settings.frozen is None and self._lacks_evidence(self._assessed(case, device, aim)[0][0])
 
+    def recorded_failure(self, impl: Implementation, case: Case, device: torch.device) -> str | None:
+        evidence = [] if impl.name == REFERENCE else self._ledger.fresh(impl.name, environment_of(device))
+        return selection.recorded_failure(Call(self._subject.spec, case), evidence) if evidence else None
+
     def admits_every_length(self, impl: Implementation, case: Case, device: torch.device) -> bool:
         """A failure blocks the lengths nearest to it, which a graph for many lengths cannot step around."""
         call = Call(self._subject.spec, case)
@@ -73,8 +77,7 @@ class Chooser:
         if (frozen := settings.frozen) is None:
             return None
         spec, impl = self._subject.spec, frozen.choice(self._subject, case, device, aim)
-        evidence = [] if impl.name == REFERENCE else self._ledger.fresh(impl.name, environment_of(device))
-        if failure := selection.recorded_failure(Call(spec, case), evidence):
+        if failure := self.recorded_failure(impl, case, device):
             raise DispatchError(f"{spec.name}[{impl.name!r}] is frozen in {frozen.path}, but here: {failure}")
         return impl
 

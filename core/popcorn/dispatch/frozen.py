@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +16,9 @@ from popcorn.dispatch.registry import KERNELS
 from popcorn.dispatch.settings import settings
 from popcorn.dispatch.subject import Subject, size_of
 from popcorn.dispatch.workload import Item, parse_item
-from popcorn.errors import DispatchError, FileFormatError, StoreError, UnvalidatedWarning
+from popcorn.errors import DispatchError, FileFormatError, UnvalidatedWarning
 from popcorn.evidence.environment import environment_of
-from popcorn.evidence.files import write_atomically
-from popcorn.evidence.lines import Location, as_line, read_lines
+from popcorn.evidence.lines import Location, as_line, read_lines, write_lines
 from popcorn.evidence.record import REFERENCE
 
 FROZEN_FORMAT = 1
@@ -46,8 +44,7 @@ def _fingerprint(subject: Subject, impl: Implementation) -> str:
 
 def _family(spec: OpSpec, case: Case, arch: str, aim: Aim) -> tuple[Any, ...]:
     """A frozen choice reaches the calls that differ from its own only in length."""
-    size = size_of(spec, case)
-    fixed = [(name, width) for name, width in case.dims.items() if name not in spec.lengths]
+    size, fixed = size_of(spec, case), spec.fixed_dims(case.dims).items()
     return spec.name, arch, spec.kind(case), size.shape_class, size.huge, aim.compiled, aim.lean, *fixed
 
 
@@ -115,11 +112,7 @@ def freeze(path: Location) -> None:
             choices.append(_Choice(Item(router.spec.name, case), impl.name, fingerprint, arch, aim))
     if not choices:
         raise DispatchError("nothing to freeze: run your step first, so that dispatch sees its calls")
-    lines = [as_line({_HEADER: FROZEN_FORMAT}), *sorted({choice.line() for choice in choices})]
-    try:
-        write_atomically(Path(path).expanduser(), "".join(lines).encode())
-    except OSError as error:
-        raise StoreError(f"cannot write {path}: {error.strerror}") from error
+    write_lines(path, [as_line({_HEADER: FROZEN_FORMAT}), *sorted({choice.line() for choice in choices})])
 
 
 def load_frozen(path: Location | None) -> None:

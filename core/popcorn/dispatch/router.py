@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from popcorn.declare.binding import bind
 from popcorn.declare.case import Case
 from popcorn.declare.spec import Arguments
-from popcorn.dispatch import recompute, selection
+from popcorn.dispatch import recompute
 from popcorn.dispatch.chooser import Chooser
 from popcorn.dispatch.examiner import Examiner, refuse
 from popcorn.dispatch.explanation import Explanation
@@ -25,7 +25,6 @@ from popcorn.dispatch.scope import Scope
 from popcorn.dispatch.settings import settings
 from popcorn.dispatch.subject import Subject
 from popcorn.errors import DispatchError, FallbackWarning, UnvalidatedWarning
-from popcorn.evidence.environment import environment_of
 from popcorn.evidence.record import REFERENCE
 from popcorn.evidence.store import switched_on
 from popcorn.measure.faults import describe, is_out_of_memory, is_sticky
@@ -239,8 +238,7 @@ class Router:
             raise refuse(self.spec.name, impl, refusals)
 
     def forced(self, impl: Implementation, case: Case, device: torch.device, strict: bool) -> Callable[..., Any]:
-        evidence = [] if impl.name == REFERENCE else self.ledger.fresh(impl.name, environment_of(device))
-        if evidence and (failure := selection.recorded_failure(selection.Call(self.spec, case), evidence)):
+        if failure := self.chooser.recorded_failure(impl, case, device):
             message = f"{self.spec.name}: backend {impl.name!r} is forced, but it has a record of failure: {failure}"
             if strict:
                 raise DispatchError(message)

@@ -51,7 +51,7 @@ class Call:
 
     def __init__(self, spec: OpSpec, case: Case) -> None:
         self.case, self.kind, self.size = case, spec.kind(case), size_of(spec, case)
-        self._fixed = [name for name in case.dims if name not in spec.lengths]
+        self._fixed = list(spec.fixed_dims(case.dims))
 
     def distance(self, entry: Entry) -> float:
         return _gap(self.case.dims, self.size.tokens, entry, self._fixed)

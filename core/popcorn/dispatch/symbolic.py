@@ -56,7 +56,7 @@ class SymbolicCall:
 
     def _by_band(self, aim: Aim) -> Implementation:
         spec, choices = self._spec, []
-        fixed = {name: size for name, size in self.case.dims.items() if name not in spec.lengths}
+        fixed = spec.fixed_dims(self.case.dims)
         for _, tokens in BANDS:
             dims = dims_for(spec, tokens, fixed)
             case = self.case._replace(dims={name: dims[name] for name in self.case.dims})
@@ -86,7 +86,7 @@ class SymbolicCall:
     def _guard_for(self, impl: Implementation) -> bool:
         """Guards the graph to the calls that the example's admission covers. False if a limit refuses the example."""
         spec, case = self._spec, self._symbolic()
-        widths = {name: int(size) for name, size in case.dims.items() if name not in spec.lengths}
+        widths = {name: int(size) for name, size in spec.fixed_dims(case.dims).items()}
         case = case._replace(dims=case.dims | widths)
         spec.shape_class(case.dims)
         self._is_huge(case)

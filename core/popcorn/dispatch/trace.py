@@ -17,9 +17,8 @@ from popcorn.dispatch.notices import warn_once
 from popcorn.dispatch.registry import KERNELS
 from popcorn.dispatch.settings import settings
 from popcorn.dispatch.workload import Item, identity, read_workload
-from popcorn.errors import CacheWarning, FileFormatError, StoreError
-from popcorn.evidence.files import write_atomically
-from popcorn.evidence.lines import Location, as_line
+from popcorn.errors import CacheWarning, FileFormatError
+from popcorn.evidence.lines import Location, as_line, write_lines
 
 MOST_CASES = 50_000
 
@@ -88,11 +87,7 @@ class Trace:
 
     def save(self, path: Location) -> None:
         """Writes a workload file, for `popcorn fill --workload`."""
-        lines = [as_line(item.fields() | {"calls": item.calls}) for item in self.cases]
-        try:
-            write_atomically(Path(path).expanduser(), "".join(lines).encode())
-        except OSError as error:
-            raise StoreError(f"cannot write {path}: {error.strerror}") from error
+        write_lines(path, [as_line(item.fields() | {"calls": item.calls}) for item in self.cases])
 
     def __repr__(self) -> str:
         cases = Counter(item.op for item in self.cases)

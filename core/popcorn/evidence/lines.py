@@ -1,13 +1,14 @@
-"""Reads JSON Lines as people save it: with a byte order mark, any line ending, blank lines and comment lines."""
+"""Writes JSON Lines, and reads it as people save it: with a byte order mark, any line ending, blanks and comments."""
 
 import codecs
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from popcorn.errors import FileFormatError
+from popcorn.errors import FileFormatError, StoreError
+from popcorn.evidence.files import write_atomically
 
 Item = TypeVar("Item")
 Location = str | os.PathLike[str]
@@ -57,3 +58,10 @@ def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def as_line(fields: dict[str, Any]) -> str:
     return json.dumps(fields, default=repr) + "\n"
+
+
+def write_lines(location: Location, lines: Iterable[str]) -> None:
+    try:
+        write_atomically(Path(location).expanduser(), "".join(lines).encode())
+    except OSError as error:
+        raise StoreError(f"cannot write {location}: {error.strerror}") from error

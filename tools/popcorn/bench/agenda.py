@@ -93,7 +93,7 @@ def jobs(
             case, tier = task.planned.case, task.planned.tier
             manifest = op.subject.named(task.impl).manifest
             late = bool(manifest and manifest.slow_to_compile and tier > int(task.planned.timed))
-            widths = tuple(size for name, size in case.dims.items() if name not in op.spec.lengths)
+            widths = tuple(op.spec.fixed_dims(case.dims).values())
             key = (
                 op.name,
                 tier,

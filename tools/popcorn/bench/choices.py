@@ -95,5 +95,5 @@ def winners(args: argparse.Namespace) -> Exit:
 
 
 def _order(op: Op, case: Case) -> tuple[Any, ...]:
-    fixed = [size for name, size in case.dims.items() if name not in op.spec.lengths]
+    fixed = list(op.spec.fixed_dims(case.dims).values())
     return bool(case.grad), case.dtype_label(), fixed, op.spec.tokens(case.dims)
