@@ -1,38 +1,18 @@
 """Parses the command line, and turns errors into messages and exit codes."""
 
 import argparse
-import math
+import importlib.util
 import os
+import pkgutil
 import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 import popcorn
 from popcorn.bench import choices, merge, reports
+from popcorn.bench.arguments import CASE_SECONDS, Commands, count, new_parser, path, seconds
 from popcorn.bench.lookup import import_modules
 from popcorn.bench.terminal import CommandError, Exit, say
 from popcorn.errors import ArgumentError, DeclarationError, FileFormatError, PopcornError
-
-_EXIT_CODES = """exit codes:
-  0 done   1 a case failed, or a cache does not match its records   2 wrong usage
-  3 cannot run here   4 evidence is stale   130 interrupted"""
-
-
-def _positive(kind: Callable[[str], Any], name: str) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        try:
-            if 0 < (value := kind(text)) < math.inf:
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"expected a positive {name}, got {text!r}")
-
-    return parse
-
-
-def _folder(text: str) -> Path:
-    return Path(text).expanduser()
 
 
 def _fill(args: argparse.Namespace) -> Exit:
@@ -43,36 +23,24 @@ def _fill(args: argparse.Namespace) -> Exit:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    raw = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser("popcorn", description=popcorn.__doc__, epilog=_EXIT_CODES, formatter_class=raw)
+    parser = new_parser("popcorn", popcorn.__doc__)
     parser.add_argument("--version", action="version", version=f"popcorn {popcorn.__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    count, seconds = _positive(int, "whole number"), _positive(float, "number of seconds")
-
-    def command(name: str, run: Callable[..., Exit], summary: str, ops: bool = False, device: bool = False) -> Any:
-        sub = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES, formatter_class=raw)
-        sub.set_defaults(run=run)
-        if ops:
-            sub.add_argument("ops", nargs="*", metavar="OPS", help="op names (default: all)")
-        if device:
-            sub.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
-        about = "first import a module or .py file that registers your ops or implementations"
-        sub.add_argument("--import", dest="modules", action="append", default=[], metavar="MODULE", help=about)
-        return sub
+    command = Commands(parser)
 
     sub = command("fill", _fill, "check and time what this machine has no record of", ops=True, device=True)
     sub.add_argument("--backend", action="append", default=[], metavar="B", help="only B, beside the reference")
-    sub.add_argument("--workload", type=_folder, metavar="FILE", help="exactly the cases in FILE, which a trace wrote")
+    sub.add_argument("--workload", type=path, metavar="FILE", help="exactly the cases in FILE, which a trace wrote")
     sub.add_argument("--limit", type=count, metavar="N", help="only each op's N most useful cases")
     sub.add_argument("--force", action="store_true", help="measure again what has a record")
     sub.add_argument("--budget", type=seconds, metavar="SECONDS", help="stop after this long; a rerun goes on")
-    sub.add_argument("--out", type=_folder, metavar="DIR", help="fill this folder, not the local cache")
+    sub.add_argument("--out", type=path, metavar="DIR", help="fill this folder, not the local cache")
     sub.add_argument("--workers", type=count, metavar="N", help="worker processes (default: one a core, at most 16)")
-    sub.add_argument("--timeout", type=seconds, default=300.0, metavar="SECONDS", help="for one case (default: 300)")
+    about = "for one case (default: %(default)g)"
+    sub.add_argument("--timeout", type=seconds, default=CASE_SECONDS, metavar="SECONDS", help=about)
 
     sub = command("merge", merge.run, "combine folders of results into one dispatch cache")
-    sub.add_argument("folders", nargs="*", type=_folder, metavar="DIR", help="folders that `fill --out` wrote")
-    sub.add_argument("--out", type=_folder, metavar="DIR", help="add to this folder (default: the local cache)")
+    sub.add_argument("folders", nargs="*", type=path, metavar="DIR", help="folders that `fill --out` wrote")
+    sub.add_argument("--out", type=path, metavar="DIR", help="add to this folder (default: the local cache)")
     sub.add_argument("--check", action="store_true", help="only verify DIR (default: the shipped evidence)")
     sub.add_argument("--prune", action="store_true", help="leave stale records out of the result")
 
@@ -86,18 +54,26 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("settings", nargs="*", metavar="NAME=VALUE", help="dims and options, like rows=8 bias=true")
     sub.add_argument("--dtype", help="bf16, fp16 or fp32 (default: bf16 on a GPU, fp32 on a CPU)")
     sub.add_argument("--grad", action="store_true", help="with a backward")
+
+    # Each feature is a subpackage that declares its own commands.
+    for feature in pkgutil.iter_modules(popcorn.bench.__path__, "popcorn.bench."):
+        if feature.ispkg and importlib.util.find_spec(f"{feature.name}.commands"):
+            importlib.import_module(f"{feature.name}.commands").add_commands(command)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = build_parser()
+    return run_command(build_parser(), argv)
+
+
+def run_command(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     args, extra = parser.parse_known_args(argv)
     # argparse does not return to a list of names once an option has interrupted it.
     names = next((getattr(args, name) for name in ("ops", "folders", "settings") if hasattr(args, name)), None)
     if extra and (names is None or any(word.startswith("-") for word in extra)):
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     if names is not None:
-        names += map(_folder, extra) if hasattr(args, "folders") else extra
+        names += map(path, extra) if hasattr(args, "folders") else extra
     try:
         import_modules(args.modules)
         code = int(args.run(args))

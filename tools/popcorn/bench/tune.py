@@ -13,6 +13,7 @@ import torch
 
 from popcorn import KERNELS, ArgumentError, DispatchError, Explanation, Record
 from popcorn.bench import agenda
+from popcorn.bench.arguments import CASE_SECONDS
 from popcorn.bench.terminal import say
 from popcorn.declare import samples
 from popcorn.dispatch import notices
@@ -21,8 +22,6 @@ from popcorn.dispatch.trace import trace
 from popcorn.dispatch.workload import Item
 from popcorn.evidence.record import REFERENCE
 from popcorn.evidence.store import all_stores, local_store
-
-SECONDS_A_CASE = 300.0
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ def _in_workers(items: list[Item], device: torch.device, workers: int | None, de
         if device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
-        fill.measure(jobs, device, journal, (), workers and int(workers), SECONDS_A_CASE, deadline - time.monotonic())
+        fill.measure(jobs, device, journal, (), workers and int(workers), CASE_SECONDS, deadline - time.monotonic())
     for problem in journal.problems:
         say(f"warning: {problem}", stderr=True)
     for op in ops:
