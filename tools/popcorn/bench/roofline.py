@@ -1,16 +1,20 @@
 """The least time that a case could take: its compulsory bytes and matrix FLOPs, over the device's rates."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from popcorn.declare.case import Case, dtype_named
+from popcorn.declare.plan import dims_for
+from popcorn.declare.samples import draw
 from popcorn.declare.shapes import shape_of
 from popcorn.declare.spec import Dims, OpSpec
+
+_TINY_TOKENS = 8
 
 
 class Work(NamedTuple):
@@ -70,71 +74,99 @@ def compulsory_bytes(spec: OpSpec, case: Case) -> int:
     return inputs + outputs * (2 if case.grad else 1)
 
 
-class _Products(NamedTuple):
-    forward: int
-    backward: int
+class _Product(NamedTuple):
+    """Its backward is one more product of its size for each of the `learning` factors, which need a gradient."""
+
+    flops: int
+    learning: int
 
 
-_traced: dict[tuple[Any, ...], _Products | None] = {}
+class _Law(NamedTuple):
+    """A reference's products at `dims`, and for each dim the power with which each product grows."""
+
+    dims: Dims
+    products: list[_Product]
+    powers: dict[str, list[float]]
+
+
+_laws: dict[tuple[Any, ...], _Law | None] = {}
 
 
 def matrix_flops(spec: OpSpec, case: Case) -> int | None:
-    """From the reference on meta tensors. An op without products is traced once, and one with rows once a model."""
+    """Scaled up from a few tiny runs of the reference. Meta tensors would cost seconds of imports, and more a case."""
     if getattr(spec, "empty_results", None):
         return None
     wanted = case.grad or tuple(p.name for p in spec.present(case) if p.floating and not p.usually_frozen)
-    kind = (spec.reference, tuple(case.dtypes), repr(case.options), wanted)
-    if kind in _traced:
-        return None if _traced[kind] is None else 0
-    dims, rows = dict(case.dims), 1
-    if spec.rows in dims and all(rule.holds(dims | {spec.rows: 2}) for rule in spec.rules):
-        rows, dims[spec.rows] = dims[spec.rows], 2
-        scale = rows / 2
-    else:
-        scale = 1.0
-    key = (*kind, *dims.items())
-    if key not in _traced:
-        _traced[key] = _trace(spec, case._replace(grad=wanted), dims)
-    if (products := _traced[key]) is None:
+    key = (spec.reference, tuple(case.dtypes), repr(case.options), wanted)
+    if key not in _laws:
+        _laws[key] = _find_law(spec, case._replace(grad=wanted))
+    if (law := _laws[key]) is None:
         return None
-    if not products.forward:
-        _traced[kind] = products
-    return round(scale * (products.forward + products.backward * bool(case.grad)))
+    growth = {name: case.dims[name] / size for name, size in law.dims.items() if case.dims[name] != size}
+    if law.products and not growth.keys() <= law.powers.keys():
+        return None
+    total = 0.0
+    for place, product in enumerate(law.products):
+        flops = product.flops * math.prod(factor ** law.powers[name][place] for name, factor in growth.items())
+        # A reference computes every pair of positions and masks half of them, which a kernel skips.
+        pairs = any(law.powers[name][place] > 1 for name in spec.lengths if name in law.powers)
+        share = 0.5 if case.options.get("causal", pairs) else 1.0
+        total += flops * share * (1 + product.learning * bool(case.grad))
+    return round(total)
 
 
-def _trace(spec: OpSpec, case: Case, dims: Dims) -> _Products | None:
-    arguments: dict[str, Any] = {param.name: None for param in spec.tensors} | case.options
-    for param in spec.present(case):
-        dtype = torch.float32 if param.floating else dtype_named(case.dtypes[param.name])
-        empty = torch.empty(shape_of(param.pattern, dims), dtype=dtype, device="meta")
-        arguments[param.name] = empty.requires_grad_(param.name in case.grad)
-    # A user's reference may do anything that meta tensors cannot.
-    with contextlib.suppress(Exception), torch.enable_grad(), _counter()() as counted:
-        spec.call(spec.reference, arguments)
-        share = 2 if counted.triangular or case.options.get("causal") else 1
-        return _Products(counted.forward // share, counted.backward // share)
+def _find_law(spec: OpSpec, case: Case) -> _Law | None:
+    """Doubles each dim in turn. One that a rule holds back is tried again after the others."""
+    small = dims_for(spec, _TINY_TOKENS, spec.sizes.checks.get("aligned") or {})
+    dims = {name: small[name] for name in case.dims}
+    if (before := _products(spec, case._replace(dims=dims))) is None:
+        return None
+    law = _Law(dims, before, {})
+    for name in [*dims, *dims] if before else ():
+        doubled = dims | {name: 2 * dims[name]}
+        after = None if name in law.powers else _products(spec, case._replace(dims=doubled))
+        if after is not None and len(after) == len(before):
+            powers = [math.log2(new.flops / old.flops) for old, new in zip(before, after, strict=True)]
+            if all(power.is_integer() for power in powers):
+                law.powers[name], dims, before = powers, doubled, after
+    return law
+
+
+def _products(spec: OpSpec, case: Case) -> list[_Product] | None:
+    # Not every reference, least of all a user's, takes every size.
+    with contextlib.suppress(Exception):
+        if all(rule.holds(case.dims) for rule in spec.rules):
+            floats = {param.name: "float32" for param in spec.present(case) if param.floating}
+            arguments = draw(spec, case._replace(dtypes=case.dtypes | floats), torch.device("cpu"))
+            for name in case.grad:
+                arguments[name].requires_grad_()
+            with torch.enable_grad(), _Recorder() as recorder:
+                spec.call(spec.reference, arguments)
+            return recorder.products
     return None
 
 
-@functools.cache
-def _counter() -> type[Any]:
-    from torch.utils._python_dispatch import TorchDispatchMode
-    from torch.utils.flop_counter import flop_registry
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.products: list[_Product] = []
 
-    class Counter(TorchDispatchMode):
-        """A product's backward is one more of its size for each factor that needs a gradient."""
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, and skipping would import the compiler."""
+        return False
 
-        forward = backward = 0
-        triangular = False
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
+        if name in ("mm", "bmm", "addmm", "baddbmm"):
+            self._add(result.numel() * args[-1].shape[-2], *args[-2:])
+        elif name == "_scaled_dot_product_flash_attention_for_cpu":
+            query, key, value = args[:3]
+            self._add(query.numel() * key.shape[-2], query, key)
+            self._add(result[0].numel() * key.shape[-2], query, value)
+        return result
 
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = func(*args, **(kwargs or {}))
-            self.triangular |= func.overloadpacket in (torch.ops.aten.tril, torch.ops.aten.triu)
-            if formula := flop_registry.get(func.overloadpacket):
-                flops = formula(*args, **(kwargs or {}), out_val=result)
-                factors = [each for each in args if isinstance(each, torch.Tensor) and each.dim() > 1][-2:]
-                self.forward += flops
-                self.backward += flops * sum(factor.requires_grad for factor in factors)
-            return result
-
-    return Counter
+    def _add(self, multiplications: int, left: torch.Tensor, right: torch.Tensor) -> None:
+        if multiplications:
+            self.products.append(_Product(2 * multiplications, left.requires_grad + right.requires_grad))
