@@ -1,13 +1,15 @@
 """Works out what `fill` has to measure, and groups it so that each kernel compiles in one worker only."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from popcorn import DeclarationError, Op
+from popcorn.bench.cluster.shards import Shard
 from popcorn.bench.lookup import unknown
 from popcorn.bench.terminal import CommandError, Exit, say
 from popcorn.declare.case import dtype_named
@@ -40,29 +42,73 @@ class Job:
     tasks: list[Task] = field(default_factory=list)
 
 
+class Step(NamedTuple):
+    """One case of the plan. Steps with one `group` share compiled kernels; `place` is its turn in the op's tier."""
+
+    op: str
+    planned: Planned
+    group: tuple[Any, ...]
+    place: int
+
+
+def requested(ops: Sequence[Op], backends: Sequence[str]) -> dict[str, list[Implementation]]:
+    """For each op, what the command line asks for, whether or not this machine can run it."""
+    known = {name: impl for op in ops for name, impl in op.subject.implementations.items()}
+    for name in backends:
+        if any(name in (impl.name, impl.backend) for impl in known.values()):
+            continue
+        if name in manifests():
+            raise CommandError(f"backend {name!r} implements none of {', '.join(op.name for op in ops)}")
+        raise unknown("backend", name, known)
+
+    def wanted(impl: Implementation) -> bool:
+        if backends:
+            return impl.name in backends or impl.backend in backends
+        return not getattr(impl.manifest, "on_request", None)
+
+    return {op.name: impls for op in ops if (impls := list(filter(wanted, op.subject.implementations.values())))}
+
+
 def implementations(
     ops: Sequence[Op], backends: Sequence[str], device: torch.device
 ) -> dict[str, list[Implementation]]:
     """For each op, what to measure. The reference is always among them, since timings count relative to it."""
-    known = {name: impl for op in ops for name, impl in op.subject.implementations.items()}
+    asked = requested(ops, backends)
+    refusals = {impl: impl.machine_refusal(device) for impls in asked.values() for impl in impls}
     for name in backends:
-        named = [impl for impl in known.values() if name in (impl.name, impl.backend)]
-        if not named and name in manifests():
-            raise CommandError(f"backend {name!r} implements none of {', '.join(op.name for op in ops)}")
-        if not named:
-            raise unknown("backend", name, known)
-        if refusal := named[0].machine_refusal(device):
-            lack = (
-                " This machine has no CUDA GPU." if not torch.cuda.is_available() and "cuda" in refusal.reason else ""
-            )
-            raise CommandError(f"backend {name!r} {refusal.reason}.{lack}", Exit.CANNOT_RUN)
+        named = [refusal for impl, refusal in refusals.items() if name in (impl.name, impl.backend)]
+        if reason := next((refusal.reason for refusal in named if refusal), None):
+            lack = " This machine has no CUDA GPU." if not torch.cuda.is_available() and "cuda" in reason else ""
+            if all(named):
+                raise CommandError(f"backend {name!r} {reason}.{lack}", Exit.CANNOT_RUN)
+            say(f"skipped: part of backend {name!r} {reason}.{lack}", stderr=True)
     chosen = {}
     for op in ops:
-        impls = op.subject.implementations.values()
-        wanted = [impl for impl in impls if not backends or {impl.name, impl.backend} & set(backends)]
-        if wanted := [impl for impl in wanted if not impl.machine_refusal(device)]:
-            chosen[op.name] = list(dict.fromkeys([op.subject.named(REFERENCE), *wanted]))
+        if runnable := [impl for impl in asked.get(op.name, ()) if not refusals[impl]]:
+            chosen[op.name] = list(dict.fromkeys([op.subject.named(REFERENCE), *runnable]))
     return chosen
+
+
+def steps(
+    ops: Sequence[Op], backends: Sequence[str], device_type: str, limit: int | None, workload: Sequence[Item] | None
+) -> dict[str, list[Step]]:
+    """The whole plan, which no record and no installed library changes. A `workload` replaces the ops' own cases."""
+    asked = requested(ops, backends)
+    found: dict[str, list[Step]] = {}
+    for op in (op for op in ops if op.name in asked):
+        try:
+            cases = plan(op.spec, device_type) if workload is None else _planned(op, workload)
+        except DeclarationError as error:
+            if len(ops) == 1:
+                raise
+            say(f"skipped: {error}", stderr=True)
+            continue
+        places: dict[int, dict[Any, int]] = defaultdict(dict)
+        for planned in cases[:limit]:
+            case, tier = planned.case, places[planned.tier]
+            group = (tuple(op.spec.fixed_dims(case.dims).values()), tuple(case.dtypes.values()), repr(case.options))
+            found.setdefault(op.name, []).append(Step(op.name, planned, group, tier.setdefault(group, len(tier))))
+    return found
 
 
 def jobs(
@@ -72,41 +118,32 @@ def jobs(
     limit: int | None,
     known: Sequence[Store],
     workload: Sequence[Item] | None = None,
+    shard: Shard | None = None,
 ) -> list[Job]:
-    """What `known` lacks, most useful first: every op gets its first tier before any gets its second.
+    """What `known` lacks, most useful first.
 
-    A `workload` takes the place of the ops' own cases.
+    Every implementation of every op gets its first checks; then every op its first tier, and so on. The order comes
+    from the whole plan, so a run that was cut short goes on where it stopped.
     """
-    grouped: dict[Any, Job] = {}
     chosen = implementations(ops, backends, device)
-    for op in (op for op in ops if op.name in chosen):
-        try:
-            cases = plan(op.spec, device.type) if workload is None else _planned(op, workload)
-            tasks = list(_lacking(op, chosen[op.name], device, cases[:limit], known, REFERENCE in backends))
-        except DeclarationError as error:
-            if len(ops) == 1:
-                raise
-            say(f"skipped: {error}", stderr=True)
-            continue
-        places: dict[int, int] = defaultdict(int)
-        for task in tasks:
-            case, tier = task.planned.case, task.planned.tier
-            manifest = op.subject.named(task.impl).manifest
-            late = bool(manifest and manifest.slow_to_compile and tier > int(task.planned.timed))
-            widths = tuple(op.spec.fixed_dims(case.dims).values())
-            key = (
-                op.name,
-                tier,
-                late and (task.impl, task.planned.timed),
-                widths,
-                tuple(case.dtypes.values()),
-                repr(case.options),
-            )
-            if key not in grouped:
-                rank = 2 * tier + late * (1 if task.planned.timed else 3)
-                places[rank] += 1
-                grouped[key] = Job((rank, places[rank]))
-            grouped[key].tasks.append(task)
+    whole = steps(ops, backends, device.type, limit, workload)
+    mine = set((shard or Shard(1, 1)).share(_rounds(whole)))
+    grouped: dict[Any, Job] = {}
+    for op in (op for op in ops if op.name in chosen and op.name in whole):
+        have = _recorded(op, device, known)
+        opening = _opening(whole[op.name], chosen[op.name])
+        for index, step in enumerate(whole[op.name]):
+            if (op.name, index) not in mine:
+                continue
+            planned = step.planned
+            for impl in _lacking(op, chosen[op.name], planned, have, REFERENCE in backends):
+                slow = bool(impl.manifest and impl.manifest.slow_to_compile)
+                first = index in opening and (planned.timed or impl.name in opening[index])
+                late = slow and not first and planned.tier > int(planned.timed)
+                rank = -1 if first else 2 * planned.tier + late * (1 if planned.timed else 3)
+                key = (op.name, rank, late and (impl.name, planned.timed), planned.tier, step.group)
+                job = grouped.setdefault(key, Job((rank, planned.tier, step.place)))
+                job.tasks.append(Task(op.name, impl.name, planned, _memory(op, impl, planned)))
     return sorted(grouped.values(), key=lambda job: job.priority)
 
 
@@ -114,29 +151,48 @@ def _planned(op: Op, workload: Sequence[Item]) -> list[Planned]:
     return [Planned(item.case, 0, thorough=True, timed=True) for item in workload if item.op == op.name]
 
 
-def _lacking(
-    op: Op,
-    impls: list[Implementation],
-    device: torch.device,
-    cases: Sequence[Planned],
-    known: Sequence[Store],
-    everything: bool,
-) -> Iterator[Task]:
-    """The reference needs no checking of its own unless `everything` asks for it."""
+def _rounds(whole: dict[str, list[Step]]) -> list[list[list[tuple[str, int]]]]:
+    """Cases of one tier, timed or not, cost alike, so each shard gets its share of each sort."""
+    rounds: dict[Any, dict[Any, list[tuple[str, int]]]] = defaultdict(lambda: defaultdict(list))
+    for name in sorted(whole):
+        for index, step in enumerate(whole[name]):
+            rounds[step.planned.tier, step.planned.timed][name, step.group].append((name, index))
+    return [list(rounds[sort].values()) for sort in sorted(rounds)]
+
+
+def _opening(cases: Sequence[Step], impls: Sequence[Implementation]) -> dict[int, set[str]]:
+    """By index, whose first forward or backward check a case is: the earliest within that implementation's limits."""
+    opening = defaultdict(set)
+    for impl, grad in itertools.product(impls, (False, True)):
+        for index, step in enumerate(cases):
+            case = step.planned.case
+            if step.planned.thorough and bool(case.grad) == grad and not impl.limit_refusals(case):
+                opening[index].add(impl.name)
+                break
+    return opening
+
+
+def _recorded(op: Op, device: torch.device, known: Sequence[Store]) -> dict[Any, list[Entry]]:
     place = environment_of(device)
     have = defaultdict(list)
     for entry in (entry for store in known for entry in store.entries(op.name)):
         impl = op.subject.implementations.get(entry.impl)
         if impl and (entry.environment, entry.library) == (place, impl.library) and not op.subject.staleness(entry):
             have[entry.impl, entry.kind, tuple(entry.dims.items())].append(entry)
-    for planned in cases:
-        case = planned.case
-        for impl in impls:
-            if impl.limit_refusals(case) or (impl.name == REFERENCE and not (planned.timed or everything)):
-                continue
-            entries = have[impl.name, op.spec.kind(case), tuple(case.dims.items())]
-            if not any(_settles(entry, planned) for entry in entries):
-                yield Task(op.name, impl.name, planned, _memory(op, impl, planned))
+    return have
+
+
+def _lacking(
+    op: Op, impls: Sequence[Implementation], planned: Planned, have: dict[Any, list[Entry]], everything: bool
+) -> Iterator[Implementation]:
+    """The reference needs no checking of its own unless `everything` asks for it."""
+    case = planned.case
+    kind, dims = op.spec.kind(case), tuple(case.dims.items())
+    for impl in impls:
+        if impl.limit_refusals(case) or (impl.name == REFERENCE and not (planned.timed or everything)):
+            continue
+        if not any(_settles(entry, planned) for entry in have.get((impl.name, kind, dims), ())):
+            yield impl
 
 
 def _settles(entry: Entry, planned: Planned) -> bool:

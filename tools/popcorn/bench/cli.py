@@ -9,7 +9,9 @@ from collections.abc import Sequence
 
 import popcorn
 from popcorn.bench import choices, merge, reports
-from popcorn.bench.arguments import CASE_SECONDS, Commands, count, new_parser, path, seconds
+from popcorn.bench.arguments import Commands, new_parser, path, seconds
+from popcorn.bench.cluster.plan_arguments import add_plan_arguments
+from popcorn.bench.cluster.shards import Shard
 from popcorn.bench.lookup import import_modules
 from popcorn.bench.terminal import CommandError, Exit, say
 from popcorn.errors import ArgumentError, DeclarationError, FileFormatError, PopcornError
@@ -27,16 +29,13 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"popcorn {popcorn.__version__}")
     command = Commands(parser)
 
-    sub = command("fill", _fill, "check and time what this machine has no record of", ops=True, device=True)
-    sub.add_argument("--backend", action="append", default=[], metavar="B", help="only B, beside the reference")
-    sub.add_argument("--workload", type=path, metavar="FILE", help="exactly the cases in FILE, which a trace wrote")
-    sub.add_argument("--limit", type=count, metavar="N", help="only each op's N most useful cases")
+    sub = command("fill", _fill, "check and time what this machine has no record of", ops=True)
+    add_plan_arguments(sub)
+    sub.add_argument("--device", help="cpu, cuda:N, or a list like cuda:0,cuda:2 (default: every visible GPU, if any)")
+    sub.add_argument("--shard", type=Shard.parse, metavar="I/N", help="only the I-th of N even parts, from 1/N to N/N")
     sub.add_argument("--force", action="store_true", help="measure again what has a record")
     sub.add_argument("--budget", type=seconds, metavar="SECONDS", help="stop after this long; a rerun goes on")
     sub.add_argument("--out", type=path, metavar="DIR", help="fill this folder, not the local cache")
-    sub.add_argument("--workers", type=count, metavar="N", help="worker processes (default: one a core, at most 16)")
-    about = "for one case (default: %(default)g)"
-    sub.add_argument("--timeout", type=seconds, default=CASE_SECONDS, metavar="SECONDS", help=about)
 
     sub = command("merge", merge.run, "combine folders of results into one dispatch cache")
     sub.add_argument("folders", nargs="*", type=path, metavar="DIR", help="folders that `fill --out` wrote")

@@ -1,12 +1,13 @@
-"""Hands jobs to workers. They check in parallel; while one times, all the others are paused."""
+"""Hands jobs to workers. They check in parallel; while one times, the others on its device are paused."""
 
+import contextlib
 import math
 import time
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Container, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from multiprocessing.connection import wait
-from typing import NamedTuple
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple
 
 import torch
 
@@ -50,44 +51,81 @@ class _Seat:
         return self.process.order.task.memory if self.process and self.process.order else 0
 
 
+class Team(NamedTuple):
+    """Devices of one model, which are interchangeable, and so draw on one list of jobs."""
+
+    devices: Sequence[torch.device]
+    jobs: Sequence[Job]
+
+
+def work(
+    staffed: Sequence[tuple[Team, Sequence[int]]], modules: Sequence[str], timeout: float, budget: float
+) -> Generator[Outcome, None, None]:
+    """Each team comes with the number of workers for each of its devices.
+
+    Stops at the budget even in mid-case; what was in flight is left for the next run.
+    """
+    with contextlib.ExitStack() as stack:
+        crews = []
+        for team, sizes in staffed:
+            jobs = deque(team.jobs)
+            for device, workers in zip(team.devices, sizes, strict=True):
+                if workers:
+                    crews.append(stack.enter_context(contextlib.closing(Crew(device, modules, workers, timeout, jobs))))
+        started = time.monotonic()
+        while crews and (spent := time.monotonic() - started) < budget:
+            for crew in list(crews):
+                if spent > budget * (1 - _TIMING_SHARE):
+                    crew.stop_checking()
+                crew.hand_out()
+                if crew.finished:
+                    # It must not keep its device's turn while the others go on.
+                    crew.close()
+                    crews.remove(crew)
+            readable = wait([connection for crew in crews for connection in crew.awaited()], _POLL_SECONDS)
+            for crew in crews:
+                yield from crew.collect(readable)
+
+
 class Crew:
-    def __init__(self, device: torch.device, modules: Sequence[str], workers: int, timeout: float) -> None:
-        self._device, self._modules, self._timeout = device, modules, timeout
+    """One device's workers, and its turn to time."""
+
+    def __init__(
+        self, device: torch.device, modules: Sequence[str], workers: int, timeout: float, jobs: deque[Job]
+    ) -> None:
+        self._device, self._modules, self._timeout, self._jobs = device, modules, timeout, jobs
         self._seats = [_Seat() for _ in range(workers)]
-        self._jobs: deque[Job] = deque()
         self._timer: _Seat | None = None
-        self._has_turn = False
+        self._turn_begins: float | None = None
         self._unusable: set[str] = set()
-        self._lock = DeviceLock(device)
         self._room = math.inf
         if device.type == "cuda":
             self._room = 0.9 * torch.cuda.mem_get_info(device)[0] - workers * _CONTEXT_BYTES
+        self._lock = DeviceLock(device)
 
-    def run(self, jobs: Sequence[Job], budget: float) -> Generator[Outcome, None, None]:
-        """Stops at the budget even in mid-case; what was in flight is left for the next run."""
-        self._jobs.extend(jobs)
-        started = time.monotonic()
-        try:
-            while (spent := time.monotonic() - started) < budget:
-                if spent > budget * (1 - _TIMING_SHARE):
-                    self._jobs.clear()
-                    for seat in self._seats:
-                        seat.checks.clear()
-                self._hand_out()
-                if not self._jobs and not any(seat.checks or seat.timings or seat.memory for seat in self._seats):
-                    return
-                yield from self._collect()
-        finally:
-            for process in self._processes():
-                process.kill()
-            for process in self._processes():
-                process.close()
-            self._lock.close()
+    @property
+    def finished(self) -> bool:
+        return not self._jobs and not any(seat.checks or seat.timings or seat.memory for seat in self._seats)
+
+    def stop_checking(self) -> None:
+        self._jobs.clear()
+        for seat in self._seats:
+            seat.checks.clear()
+
+    def close(self) -> None:
+        if not self._seats:
+            return
+        processes, self._seats = self._processes(), []
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.close()
+        self._lock.close()
 
     def _processes(self) -> list[Process]:
         return [seat.process for seat in self._seats if seat.process]
 
-    def _hand_out(self) -> None:
+    def hand_out(self) -> None:
         timer = self._timer
         if timer is not None and not timer.memory and not (timer.timings and timer.idle):
             self._timer = None
@@ -96,7 +134,7 @@ class Crew:
         if self._timer is not None:
             self._time(self._timer)
             return
-        self._has_turn = False
+        self._turn_begins = None
         if not self._lock.try_checking():
             self._pause_all_but(None)
             self._lock.release()
@@ -117,12 +155,13 @@ class Crew:
 
     def _time(self, seat: _Seat) -> None:
         assert seat.process is not None
-        if not self._has_turn:
+        if self._turn_begins is None:
             self._pause_all_but(None)
             if not self._lock.try_timing():
                 return
-            self._has_turn = True
-            time.sleep(_DRAIN_SECONDS if self._device.type == "cuda" else 0)
+            self._turn_begins = time.monotonic() + (_DRAIN_SECONDS if self._device.type == "cuda" else 0)
+        if time.monotonic() < self._turn_begins:
+            return
         self._pause_all_but(seat.process)
         seat.process.resume()
         if seat.idle:
@@ -148,9 +187,10 @@ class Crew:
                 if self._fits(memory) and not (held_up and memory > 2 * _CONTEXT_BYTES):
                     seat.process.send(Order(seat.checks.popleft()), self._timeout)
 
-    def _collect(self) -> Iterator[Outcome]:
-        running = [process.connection for process in self._processes() if process.busy and process.paused_at is None]
-        readable = wait(running, _POLL_SECONDS)
+    def awaited(self) -> list["Connection[Any, Any]"]:
+        return [process.connection for process in self._processes() if process.busy and process.paused_at is None]
+
+    def collect(self, readable: Container[object]) -> Iterator[Outcome]:
         for seat in self._seats:
             process = seat.process
             if process is None or not process.busy:

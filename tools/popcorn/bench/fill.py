@@ -12,11 +12,12 @@ from pathlib import Path
 import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from popcorn import Op
 from popcorn.bench import agenda
-from popcorn.bench.crew import Crew, Outcome
+from popcorn.bench.crew import Outcome, Team, work
 from popcorn.bench.lookup import device_named, ops_named, split_names
 from popcorn.bench.terminal import CommandError, Exit, console, say, show_table
-from popcorn.dispatch.workload import read_workload
+from popcorn.dispatch.workload import Item, read_workload
 from popcorn.evidence.environment import environment_of
 from popcorn.evidence.record import FAILURES, Record, distinct
 from popcorn.evidence.store import Store, all_stores, local_store
@@ -27,23 +28,23 @@ _MOST_WORKERS = 16
 
 
 def run(args: argparse.Namespace) -> Exit:
-    ops, device = ops_named(args.ops), device_named(args.device)
-    workload = read_workload(args.workload) if args.workload else None
-    if workload is not None and not (ops := [op for op in ops if any(item.op == op.name for item in workload)]):
-        raise CommandError(f"{args.workload} has no case of {', '.join(args.ops)}")
+    devices = devices_named(args.device)
+    ops, workload = scope(args)
     store = Store(args.out) if args.out else local_store()
     known = [] if args.force else [store] if args.out else all_stores()
-    jobs = agenda.jobs(ops, split_names(args.backend), device, args.limit, known, workload)
+    backends = split_names(args.backend)
+    teams = _teams(devices, lambda device: agenda.jobs(ops, backends, device, args.limit, known, workload, args.shard))
     for problem in dict.fromkeys(problem for each in known for problem in each.problems):
         say(f"warning: {problem}", stderr=True)
-    total = sum(len(job.tasks) for job in jobs)
-    if not total:
-        say(f"Nothing to measure: every case has a record on {environment_of(device)}. --force measures again.")
+    if not (total := _size(teams)):
+        places = " and ".join(str(environment_of(team.devices[0])) for team in teams)
+        cases = f"every case of shard {args.shard}" if args.shard else "every case"
+        say(f"Nothing to measure: {cases} has a record on {places}. --force measures again.")
         return Exit.OK
     journal, interrupted = Journal(store), False
     try:
         with _terminate_as_interrupt():
-            measure(jobs, device, journal, args.modules, args.workers, args.timeout, args.budget or math.inf)
+            measure(teams, journal, args.modules, args.workers, args.timeout, args.budget or math.inf)
     except KeyboardInterrupt:
         interrupted = True
     code = _report(journal, total)
@@ -52,27 +53,77 @@ def run(args: argparse.Namespace) -> Exit:
     return Exit.INTERRUPTED if interrupted else code
 
 
+def scope(args: argparse.Namespace) -> tuple[list[Op], list[Item] | None]:
+    ops = ops_named(args.ops)
+    workload = read_workload(args.workload) if args.workload else None
+    if workload is not None and not (ops := [op for op in ops if any(item.op == op.name for item in workload)]):
+        raise CommandError(f"{args.workload} has no case of {', '.join(args.ops)}")
+    return ops, workload
+
+
+def devices_named(text: str | None) -> list[torch.device]:
+    """Every visible GPU, unless `text` numbers some or asks for the CPU."""
+    names = split_names([text or ""])
+    if names in ([], ["cuda"]) and torch.cuda.is_available():
+        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return list(dict.fromkeys(map(device_named, names))) or [device_named(text)]
+
+
+def _teams(devices: Sequence[torch.device], jobs_for: Callable[[torch.device], list[agenda.Job]]) -> list[Team]:
+    """Each model of GPU needs records of its own. One that cannot run a named backend is left out."""
+    alike = defaultdict(list)
+    for device in devices:
+        alike[environment_of(device)].append(device)
+    teams: list[Team] = []
+    for number, (place, members) in enumerate(alike.items(), 1):
+        try:
+            teams.append(Team(members, jobs_for(members[0])))
+        except CommandError as error:
+            if error.code != Exit.CANNOT_RUN or (number == len(alike) and not teams):
+                raise
+            say(f"skipped {place.model}: {error}", stderr=True)
+    return teams
+
+
+def _size(teams: Sequence[Team]) -> int:
+    return sum(len(job.tasks) for team in teams for job in team.jobs)
+
+
 def measure(
-    jobs: Sequence[agenda.Job],
-    device: torch.device,
+    teams: Sequence[Team],
     journal: "Journal",
     modules: Sequence[str],
     workers: int | None,
     timeout: float,
     budget: float,
 ) -> None:
+    """`workers` is for each device."""
     _require_writable(journal.store.root)
-    total, workers = sum(len(job.tasks) for job in jobs), min(workers or _default_workers(device), len(jobs))
-    say(f"Measuring {total} cases on {environment_of(device)}, with {workers} workers, into {journal.store.root}")
-    outcomes = Crew(device, modules, workers, timeout).run(jobs, budget)
+    teams = [team for team in teams if team.jobs]
+    sharing = sum(len(team.devices) for team in teams)
+    staffed = [(team, _staff(team, workers, sharing)) for team in teams]
+    for team, sizes in staffed:
+        place, used = environment_of(team.devices[0]), sum(map(bool, sizes))
+        crew = f"{sum(sizes)} workers" + (f" on {used} devices" if used > 1 else "")
+        say(f"Measuring {_size([team])} cases on {place}, with {crew}, into {journal.store.root}")
+    outcomes = work(staffed, modules, timeout, budget)
     try:
-        with contextlib.closing(outcomes), _progress(total) as advance:
+        with contextlib.closing(outcomes), _progress(_size(teams)) as advance:
             for outcome in outcomes:
                 journal.add(outcome)
                 if outcome.final:
                     advance(outcome)
     finally:
         journal.tidy()
+
+
+def _staff(team: Team, workers: int | None, sharing: int) -> list[int]:
+    """No device gets more workers than its share of the jobs, or the first would take them all."""
+    shares = [len(team.jobs[place :: len(team.devices)]) for place in range(len(team.devices))]
+    return [
+        share and min(share, workers or _default_workers(device, sharing))
+        for device, share in zip(team.devices, shares, strict=True)
+    ]
 
 
 class Journal:
@@ -110,11 +161,12 @@ def _require_writable(root: Path) -> None:
         raise CommandError(f"cannot write under {root} ({error.strerror}): {remedy}", Exit.CANNOT_RUN) from error
 
 
-def _default_workers(device: torch.device) -> int:
+def _default_workers(device: torch.device, sharing: int) -> int:
+    """`sharing` devices divide the cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Each worker's CUDA context takes about a gibibyte.
     fitting = torch.cuda.mem_get_info(device)[0] // 2**32 if device.type == "cuda" else cores
-    return max(1, min(cores, fitting, _MOST_WORKERS))
+    return max(1, min(cores // sharing, fitting, _MOST_WORKERS))
 
 
 @contextlib.contextmanager

@@ -16,6 +16,8 @@ from popcorn.bench.worker import Order, Reply
 from popcorn.measure.faults import scrub
 
 _START_SECONDS = 600.0
+# A scheduler ends a job by signalling its processes one by one. If ours is about to come, the kernel is not to blame.
+_GRACE_SECONDS = 1.0
 _CALLERS_OWN = ("POPCORN_VALIDATE", "POPCORN_BENCH", "POPCORN_TRACE", "POPCORN_FROZEN")
 
 
@@ -82,6 +84,8 @@ class Process:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(5)
         code = self._child.returncode or 0
+        if -code in (signal.SIGTERM, signal.SIGKILL):
+            time.sleep(_GRACE_SECONDS)
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         ending = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"

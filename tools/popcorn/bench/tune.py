@@ -69,7 +69,7 @@ def _choice(item: Item, device: torch.device) -> Explanation:
 
 def _in_workers(items: list[Item], device: torch.device, workers: int | None, deadline: float) -> list[Record]:
     """Workers can import Popcorn's own ops and backends only."""
-    from popcorn.bench import fill
+    from popcorn.bench import crew, fill
 
     ops = [KERNELS[name] for name in dict.fromkeys(item.op for item in items) if KERNELS[name].subject.built_in]
     jobs = agenda.jobs(ops, (), device, None, all_stores(), items)
@@ -80,7 +80,8 @@ def _in_workers(items: list[Item], device: torch.device, workers: int | None, de
         if device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
-        fill.measure(jobs, device, journal, (), workers and int(workers), CASE_SECONDS, deadline - time.monotonic())
+        teams = [crew.Team([device], jobs)]
+        fill.measure(teams, journal, (), workers and int(workers), CASE_SECONDS, deadline - time.monotonic())
     for problem in journal.problems:
         say(f"warning: {problem}", stderr=True)
     for op in ops:

@@ -101,6 +101,9 @@ def main() -> None:
     import_modules(modules)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    else:
+        # A tensor made on cpu:1 says that it is on cpu, and the judge compares devices.
+        device = torch.device(device.type)
     threads = torch.get_num_threads()
     connection.send(Reply())
     with contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError):

@@ -1,0 +1,1 @@
+"""Splits a plan into shards, and runs them on a Slurm cluster."""
