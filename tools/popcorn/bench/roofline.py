@@ -34,7 +34,7 @@ class Rates(NamedTuple):
         return max(work.bytes / self.bytes_per_us, computing)
 
 
-_MEASURED = "a large copy and a large bf16 matrix product, timed on this model with torch 2.11"
+_MEASURED = "measured on this GPU model with torch 2.11, from a copy and a bf16 matrix product"
 DEVICE_RATES = {
     "NVIDIA H200": Rates(4.19e6, 783e6, _MEASURED),
     "NVIDIA H100 80GB HBM3": Rates(3.04e6, 798e6, _MEASURED),

@@ -1,0 +1,1 @@
+"""`popcorn view`: the evidence as one page that opens offline."""

@@ -1,0 +1,110 @@
+"""How each implementation stands at one case on one device."""
+
+import math
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from popcorn.declare.case import Case
+from popcorn.declare.plan import Planned
+from popcorn.dispatch.implementation import Implementation
+from popcorn.dispatch.ledger import Evidence
+from popcorn.dispatch.selection import Call, admitting_pass, recorded_failure
+from popcorn.dispatch.subject import Subject
+from popcorn.evidence.cache import Entry
+from popcorn.evidence.cost import cost_us
+from popcorn.evidence.environment import Environment
+from popcorn.evidence.record import FAILURES, REFERENCE
+
+Json = dict[str, Any]
+_STATUSES = {"fail": "wrong result", "oom": "out of memory", "skip": "skipped"}
+
+
+class Stored(NamedTuple):
+    entry: Entry
+    shipped: bool
+
+
+class Results:
+    """A result's `state` is pass, failed, stale, unmeasured or unsupported.
+
+    A timed pass has an `objection` if dispatch would not admit it, however fast it is.
+    """
+
+    def __init__(self, subject: Subject | None, stored: list[Stored], place: Environment, device_type: str) -> None:
+        self._subject, self._device_type = subject, device_type
+        self._by_kind: dict[tuple[str, str], list[Evidence]] = defaultdict(list)
+        breached: dict[str, set[str]] = defaultdict(set)
+        for entry, shipped in stored:
+            if entry.environment.arch == place.arch and not self._staleness(entry):
+                remoteness = 2 * (entry.environment.model != place.model)
+                self._by_kind[entry.impl, entry.kind].append(Evidence(entry, remoteness, shipped, entry.timing))
+                if entry.breach:
+                    breached[entry.impl].add(entry.kind)
+        self._breached = {impl: sorted(kinds) for impl, kinds in breached.items()}
+
+    def at(self, case: Case | None, planned: Planned | None, found: list[Stored]) -> list[Json]:
+        """Local results come before shipped ones. A stale one is left out once it has been measured again."""
+        timed = any(each.entry.timing for each in found)
+        call = Call(self._subject.spec, case) if self._subject and case and timed else None
+        results = [self._recorded(each, call, bool(planned and planned.timed)) for each in found]
+        fresh = {result["impl"] for result in results if result["state"] != "stale"}
+        results = [result for result in results if result["state"] != "stale" or result["impl"] not in fresh]
+        if self._subject and planned:
+            recorded = {each.entry.impl for each in found}
+            for name, impl in self._subject.implementations.items():
+                # The reference is what checks compare with, so it is only ever timed.
+                if name not in recorded and (planned.timed or name != REFERENCE):
+                    results.append(self._missing(impl, planned.case))
+        return results
+
+    def _staleness(self, entry: Entry) -> str | None:
+        return self._subject.staleness(entry) if self._subject else None
+
+    def _missing(self, impl: Implementation, case: Case) -> Json:
+        if impl.manifest and self._device_type not in impl.manifest.devices:
+            reason = f"needs {' or '.join(impl.manifest.devices)} tensors"
+        else:
+            reason = "; ".join(refusal.reason for refusal in impl.limit_refusals(case))
+        return {"impl": impl.name, "state": "unsupported" if reason else "unmeasured", "reason": reason or "no record"}
+
+    def _recorded(self, stored: Stored, call: Call | None, should_be_timed: bool) -> Json:
+        entry = stored.entry
+        library = f", library {entry.library}" if entry.library else ""
+        source = f"{'shipped' if stored.shipped else 'local'}, torch {entry.environment.torch}{library}"
+        result: Json = {"impl": entry.impl, "source": source}
+        if stale := self._staleness(entry):
+            return result | {"state": "stale", "reason": stale}
+        if entry.status != "pass":
+            what = "breach of contract" if entry.breach else _STATUSES.get(entry.status, entry.status)
+            state = "failed" if entry.status in FAILURES else "unmeasured"
+            return result | {"state": state, "reason": f"{what}: {entry.reason}"}
+        if not (figures := _figures(entry)):
+            lacking = {"state": "unmeasured", "reason": "passed, but is not timed"}
+            return result | (lacking if should_be_timed else {"state": "pass"})
+        return result | {"state": "pass", "objection": self._objection(entry, call)} | figures
+
+    def _objection(self, entry: Entry, call: Call | None) -> str:
+        if call is None or entry.impl == REFERENCE:
+            return ""
+        # A case that was read back from its kind lacks the autocast and the switches.
+        call.kind = entry.kind
+        kinds = dict.fromkeys([entry.kind, *self._breached.get(entry.impl, ())])
+        evidence = [each for kind in kinds for each in self._by_kind[entry.impl, kind]]
+        return recorded_failure(call, evidence) or admitting_pass(call, evidence)[1]
+
+
+def _figures(entry: Entry) -> Json:
+    """On a CPU the host's time is also the busy time."""
+    if (timing := entry.timing) is None:
+        return {}
+    times = {
+        "cost": cost_us(timing, entry.size.tokens, entry.grad),
+        "wall": timing.wall_us,
+        "busy": timing.busy_us or timing.host_us,
+    }
+    if not all(0 < time < math.inf for time in times.values()):
+        return {}
+    return {name: round(time, 3) for name, time in times.items()} | {
+        "peak": timing.peak_bytes,
+        "held": timing.held_bytes,
+    }

@@ -1,0 +1,111 @@
+"""The page's data: for each op and device, every planned or recorded case, with each implementation's result."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import popcorn
+from popcorn import KERNELS, DeclarationError
+from popcorn.bench.explorer.results import Json, Results, Stored
+from popcorn.bench.kinds import read_kind
+from popcorn.bench.roofline import DEVICE_RATES, Work, best_seen, work_of
+from popcorn.declare.case import Case
+from popcorn.declare.plan import Planned, plan
+from popcorn.dispatch.registry import built_in_modules
+from popcorn.dispatch.subject import Subject
+from popcorn.evidence.environment import Environment, default_device, environment_of
+from popcorn.evidence.garbage import collection_paused
+from popcorn.evidence.store import Store
+
+Key = tuple[str, tuple[tuple[str, int], ...]]
+
+
+@collection_paused()
+def survey(names: Sequence[str], stores: Sequence[Store]) -> Json:
+    stored = {name: [Stored(e, store.read_only) for store in stores for e in store.entries(name)] for name in names}
+    places = {each.entry.environment.model: each.entry.environment for found in stored.values() for each in found}
+    devices = sorted(places.values(), key=lambda place: (place.device == "cpu", place.model))
+    devices = devices or [environment_of(default_device())]
+    ops = [_Op(name, stored[name]).describe(devices) for name in names]
+    return {
+        "version": popcorn.__version__,
+        "devices": [_device(place, [op["cases"][index] for op in ops]) for index, place in enumerate(devices)],
+        "ops": ops,
+        "warnings": list(dict.fromkeys(problem for store in stores for problem in store.problems)),
+    }
+
+
+def _device(place: Environment, cases_by_op: list[list[Json]]) -> Json:
+    rates = DEVICE_RATES.get(place.device) or best_seen(
+        (Work(case["bytes"], case["flops"]), result["busy"])
+        for cases in cases_by_op
+        for case in cases
+        for result in case["results"]
+        if "bytes" in case and "busy" in result
+    )
+    return {"name": place.model, "arch": place.arch, "rates": rates._asdict() if rates else None}
+
+
+class _Op:
+    """An op that has records but is not imported has no subject."""
+
+    def __init__(self, name: str, stored: list[Stored]) -> None:
+        self._name, self._stored = name, stored
+        self._subject: Subject | None = KERNELS[name].subject if name in KERNELS else None
+        self._note = "" if self._subject else "Not imported, so its records may be stale: pass --import MODULE."
+        self._plans: dict[str, dict[Key, Planned]] = {}
+
+    def describe(self, devices: list[Environment]) -> Json:
+        cases = [list(self._cases(place)) for place in devices]
+        module = built_in_modules().get(self._name)
+        about = {"name": self._name, "family": module.split(".")[-2] if module else "yours", "note": self._note}
+        if self._subject:
+            spec = self._subject.spec
+            about |= {
+                "signature": spec.describe(),
+                "formula": spec.formula,
+                "doc": inspect.getdoc(spec.reference) or "",
+            }
+        return {**about, "cases": cases}
+
+    def _plan(self, device_type: str) -> dict[Key, Planned]:
+        if self._subject and device_type not in self._plans:
+            spec = self._subject.spec
+            try:
+                items = plan(spec, device_type)
+            except DeclarationError as error:
+                items, self._note = [], str(error)
+            self._plans[device_type] = {(spec.kind(item.case), tuple(item.case.dims.items())): item for item in items}
+        return self._plans.get(device_type, {})
+
+    def _cases(self, place: Environment) -> Iterator[Json]:
+        device_type = "cpu" if place.device == "cpu" else "cuda"
+        planned = self._plan(device_type)
+        results = Results(self._subject, self._stored, place, device_type)
+        recorded: dict[Key, list[Stored]] = defaultdict(list, {key: [] for key in planned})
+        for each in self._stored:
+            if each.entry.environment.model == place.model:
+                recorded[each.entry.kind, tuple(each.entry.dims.items())].append(each)
+        for key, found in recorded.items():
+            yield self._case(key, next(iter(recorded))[0], planned.get(key), found, results)
+
+    def _case(self, key: Key, usual: str, item: Planned | None, found: list[Stored], results: Results) -> Json:
+        kind, dims = read_kind(key[0]), dict(key[1])
+        spec = self._subject.spec if self._subject else None
+        case = item.case if item else kind.case(spec, dims) if spec else None
+        tokens = found[0].entry.size.tokens if found or spec is None else spec.tokens(dims)
+        fixed = spec.fixed_dims(dims) if spec else {name: size for name, size in dims.items() if size != tokens}
+        row: dict[str, Any] = {
+            "dtype": kind.dtype,
+            "grad": kind.grad,
+            "variant": kind.variant(read_kind(usual)),
+            "size": Case(dims, {}, {}).size_label(),
+            "model": Case(fixed, {}, {}).size_label(),
+            "tokens": tokens,
+            "timed": bool(item and item.timed) or any(each.entry.timing for each in found),
+            "results": results.at(case, item, found),
+        }
+        if spec and case and any("busy" in result for result in row["results"]):
+            row |= work_of(spec, case)._asdict()
+        return row
