@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 # In a checkout, each folder holds a portion of this package.
 __path__ = extend_path(__path__, __name__)
 
-from popcorn.declare.domains import Activation, Domain, Labels, Logits, Mask, Parameter, Projection, Uniform
+from popcorn.declare.domains import Activation, Boundaries, Domain, Labels, Logits, Mask, Parameter, Projection, Uniform
 from popcorn.declare.manifest import Limit
 from popcorn.declare.options import Choice, Free, Switch
-from popcorn.declare.spec import Rule, Sizes
+from popcorn.declare.spec import Rule, Sizes, Use
 from popcorn.dispatch.explanation import Explanation
 from popcorn.dispatch.op import Op
 from popcorn.dispatch.registry import KERNELS, register_kernel
@@ -43,6 +43,7 @@ __all__ = [
     "ArgumentError",
     "BackendUnavailableError",
     "BackendVersionError",
+    "Boundaries",
     "CacheWarning",
     "Choice",
     "DeclarationError",
@@ -66,6 +67,7 @@ __all__ = [
     "Switch",
     "Uniform",
     "UnvalidatedWarning",
+    "Use",
     "freeze",
     "load_frozen",
     "objective",

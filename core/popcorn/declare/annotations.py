@@ -31,6 +31,9 @@ def declare(
     hard_values: Mapping[str, Callable[[Arguments], Arguments]] | None = None,
     follows_autocast: bool = True,
     slack: tuple[float, str] | None = None,
+    widths: Sequence[str] | None = None,
+    sized_by: Sequence[str] = (),
+    empty_results: Callable[[Arguments], Any] | None = None,
 ) -> OpSpec:
     name = name or reference.__name__
     if not (name.isidentifier() and name.isascii()):
@@ -40,14 +43,14 @@ def declare(
     signature = inspect.signature(reference)
     hints = typing.get_type_hints(reference)
     inputs, options = inputs or {}, options or {}
-    if unknown := sorted({*inputs, *options} - set(signature.parameters)):
+    if unknown := sorted({*inputs, *options, *sized_by} - set(signature.parameters)):
         raise DeclarationError(f"{name} has no parameter {unknown[0]!r}")
 
     tensors, scalars = [], []
     for parameter in signature.parameters.values():
         _check_parameter(name, parameter)
         members = _union_members(hints.get(parameter.name))
-        if any(hasattr(member, "dim_str") for member in members):
+        if any(map(_is_array, members)):
             tensors.append(_tensor(parameter, members, inputs.get(parameter.name)))
         else:
             scalars.append(_option(name, parameter, members, options.get(parameter.name)))
@@ -55,22 +58,29 @@ def declare(
         raise DeclarationError(f"{name} needs a required first tensor, annotated like Float[Tensor, '... hidden']")
 
     axes = [axis for param in tensors for axis in param.pattern]
-    dims = tuple(dict.fromkeys(axis.name for axis in axes if not axis.formula))
+    dims = tuple(dict.fromkeys([*(axis.name for axis in axes if not axis.formula), *sized_by]))
+    if free := sorted(set(sized_by) - {option.name for option in scalars if isinstance(option.role, Choice)}):
+        raise DeclarationError(f"{name}: {free[0]!r} is in sized_by, so it must be an option with a Choice of values")
+    if unknown := sorted(set(widths or ()) - set(dims)):
+        raise DeclarationError(f"{name} has no dimension {unknown[0]!r}")
     for axis in axes:
         if missing := sorted(axis.needs() - set(dims)):
             raise DeclarationError(f"{name}: the axis {axis.name!r} uses {missing[0]!r}, which no argument gives alone")
     lengths = tuple(_default_lengths(tensors) if lengths is None else lengths)
     last = [param.pattern[-1].name for param in tensors if param.pattern and param.floating]
+    if widths is None:
+        widths = [dim for dim in dims if dim in last and dim not in lengths] or _any_last(dims, last)
+    results = _results(hints.get("return"))
     spec = OpSpec(
         name=name,
         reference=reference,
         signature=signature,
         tensors=tuple(tensors),
         options=tuple(scalars),
-        returns=_returns(hints.get("return")),
+        returns=tuple(shapes.parse(each.dim_str, "output") for one in results for each in one if _is_array(each)),
         dims=dims,
         lengths=lengths,
-        widths=tuple(dim for dim in dims if dim in last and dim not in lengths) or _any_last(dims, last),
+        widths=tuple(widths),
         rows=rows,
         rules=(*rules, *_broadcast_rules(tensors, dims)),
         sizes=sizes or Sizes(),
@@ -78,6 +88,9 @@ def declare(
         follows_autocast=follows_autocast,
         formula=formula,
         slack=slack,
+        sized_by=tuple(sized_by),
+        empty_results=empty_results,
+        optional_returns=tuple(at for at, members in enumerate(results) if type(None) in members),
     )
     return replace(spec, tensors=tuple(_with_domain(spec, param) for param in tensors))
 
@@ -93,8 +106,12 @@ def _union_members(hint: Any) -> tuple[Any, ...]:
     return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
 
 
+def _is_array(hint: Any) -> bool:
+    return hasattr(hint, "dim_str")
+
+
 def _tensor(parameter: inspect.Parameter, members: tuple[Any, ...], domain: Domain | None) -> TensorParam:
-    array = next(member for member in members if hasattr(member, "dim_str"))
+    array = next(filter(_is_array, members))
     return TensorParam(
         name=parameter.name,
         pattern=shapes.parse(array.dim_str, parameter.name),
@@ -152,9 +169,10 @@ def _broadcast_rules(tensors: list[TensorParam], dims: tuple[str, ...]) -> list[
     return [rule(argument, dim) for argument, dim in marked if dim[1:] in dims]
 
 
-def _returns(hint: Any) -> tuple[shapes.Pattern, ...]:
-    members = typing.get_args(hint) if typing.get_origin(hint) is tuple else (hint,)
-    return tuple(shapes.parse(member.dim_str, "output") for member in members if hasattr(member, "dim_str"))
+def _results(hint: Any) -> list[tuple[Any, ...]]:
+    """The types that each result may have. Of "a tensor or a tuple", the tuple counts."""
+    several = (typing.get_args(member) for member in _union_members(hint) if typing.get_origin(member) is tuple)
+    return [_union_members(result) for result in next(several, (hint,))]
 
 
 def _with_domain(spec: OpSpec, param: TensorParam) -> TensorParam:

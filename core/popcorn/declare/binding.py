@@ -20,7 +20,8 @@ def name_arguments(spec: OpSpec, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     except TypeError as error:
         raise ArgumentError(f"{spec.describe()}: {error}") from None
     bound.apply_defaults()
-    return dict(bound.arguments)
+    lists = [option.name for option in spec.options if option.sequence and type(bound.arguments[option.name]) is list]
+    return {**bound.arguments, **{name: tuple(bound.arguments[name]) for name in lists}}
 
 
 def bind(spec: OpSpec, arguments: Arguments, tensor_type: type[Any] = Tensor) -> tuple[Case, torch.device]:
@@ -46,6 +47,10 @@ def bind(spec: OpSpec, arguments: Arguments, tensor_type: type[Any] = Tensor) ->
         if tensor.requires_grad:
             trainable.append(name)
         formulas += _match(spec, param, tuple(tensor.shape), dims, sources)
+    for name in spec.sized_by:
+        if type(arguments[name]) is not int or arguments[name] < 1:
+            _refuse(spec, name, "an integer from 1", repr(arguments[name]))
+        dims[name] = arguments[name]
     for param, axis, size in formulas:
         if size != axis.size(dims):
             expected = f"shape {show(param.pattern)} with {axis.name} = {axis.size(dims)}"
@@ -53,7 +58,9 @@ def bind(spec: OpSpec, arguments: Arguments, tensor_type: type[Any] = Tensor) ->
     for rule in spec.rules:
         if not rule.holds(dims):
             given = ", ".join(f"{name}={size}" for name, size in dims.items())
-            _refuse(spec, rule.argument, rule.expected, f"shape {list(arguments[rule.argument].shape)} ({given})")
+            culprit = arguments[rule.argument]
+            got = f"shape {list(culprit.shape)}" if isinstance(culprit, tensor_type) else repr(culprit)
+            _refuse(spec, rule.argument, rule.expected, f"{got} ({given})")
 
     assert device is not None
     options = {option.name: _option(spec, option, arguments[option.name]) for option in spec.options}

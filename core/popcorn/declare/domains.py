@@ -35,6 +35,8 @@ class Domain:
 
     usually_frozen: ClassVar[bool] = False
     follows_options: ClassVar[bool] = False
+    # Its values describe the other tensors' sizes, so a resized call draws it again.
+    follows_dims: ClassVar[bool] = False
 
     def draw(self, request: Request) -> Tensor:
         raise NotImplementedError
@@ -46,6 +48,11 @@ class Domain:
     def silent_value(self, options: Mapping[str, Any]) -> int | None:
         """The value that takes a row out of a reduced result, if there is one."""
         return None
+
+    def varied(self, tensor: Tensor) -> Tensor:
+        """Different values of the same shape, on which an implementation can still be run."""
+        rolled = tensor.roll([1] * tensor.dim(), list(range(tensor.dim())))
+        return rolled * 0.75 if tensor.is_floating_point() and not self.usually_frozen else rolled
 
 
 def _with_first_zero(tensor: Tensor) -> Tensor:
@@ -169,3 +176,26 @@ class Labels(Domain):
 
     def silent_value(self, options: Mapping[str, Any]) -> int | None:
         return options[self.ignored] if self.ignored else None
+
+
+@dataclass(frozen=True)
+class Boundaries(Domain):
+    """Where each packed sequence starts, then the dimension `total`, where the last one ends."""
+
+    total: str
+    follows_dims: ClassVar[bool] = True
+
+    def draw(self, request: Request) -> Tensor:
+        lengths = torch.empty(max(request.shape[0] - 1, 0), dtype=torch.float64, device=request.device)
+        ends = lengths.uniform_(0.2, 1.8, generator=request.generator()).cumsum(0)
+        ends = (ends / ends[-1:] * request.dims[self.total]).round()
+        return torch.nn.functional.pad(ends, (1, 0))[: request.shape[0]].to(request.dtype)
+
+    def hard_values(self, tensor: Tensor, options: Mapping[str, Any]) -> dict[str, Tensor]:
+        if len(tensor) < 3:
+            return {}
+        middle = len(tensor) // 2
+        return {"an empty sequence": torch.cat((tensor[:middle], tensor[middle - 1 : middle], tensor[middle + 1 :]))}
+
+    def varied(self, tensor: Tensor) -> Tensor:
+        return tensor[-1:] - tensor.flip(0)

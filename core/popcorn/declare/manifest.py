@@ -44,12 +44,16 @@ USUAL_FLOATS = Limit(
 
 
 class Adapter(NamedTuple):
-    """`entry` is "module:function" inside the backend's package. A `variant` is named "<backend>:<variant>"."""
+    """`entry` is "module:function" inside the backend's package. A `variant` is named "<backend>:<variant>".
+
+    A `plain_torch` adapter needs neither the backend's library nor its devices, and has no `Split`.
+    """
 
     op: str
     entry: str
     limits: tuple[Limit, ...] = ()
     variant: str | None = None
+    plain_torch: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from popcorn.declare.case import Case
 from popcorn.declare.options import Choice, Free, Switch
-from popcorn.declare.spec import HUGE, WIDE, Dims, OpSpec, OptionParam, TensorParam
+from popcorn.declare.spec import HUGE, WIDE, Dims, OpSpec, OptionParam, TensorParam, Use
 from popcorn.errors import DeclarationError
 
 # name: (tokens, width). No width but the vocabulary-sized ones fills a power of two, so padding lanes always exist.
@@ -21,9 +21,8 @@ CHECK_SHAPES = {
     "many": (2**17 + 3, 64),
 }
 GPU_TOKENS = (1, 16, 256, 1024, 4096, 16384)
-GPU_FEW_TOKENS = (16, 1024, 16384)
 GPU_ELEMENTS = {"bfloat16": HUGE, "float32": 2**28}
-CPU_TOKENS = (1, 16, 256, 1024)
+CPU_MOST_TOKENS = 1024
 CPU_ELEMENTS = 2**23
 DEFAULT_WIDTHS = (1024, 4096)
 
@@ -80,6 +79,10 @@ def _checks(spec: OpSpec, gpu: bool) -> Iterator[Planned]:
 
     yield from both(0, "aligned", main, usual)
     yield from both(1, "odd", main, usual)
+    for use in spec.sizes.uses:
+        for item in both(1, "aligned", main, usual | dict(use.changes)):
+            if use.grad or not item.case.grad:
+                yield item._replace(case=_as_used(item.case, use))
     yield from both(1 if models_are_wide else 2, "wide", main, usual)
     for precision in (*others, *mixed):
         yield from both(2, "aligned", precision, usual)
@@ -109,11 +112,15 @@ def _checks(spec: OpSpec, gpu: bool) -> Iterator[Planned]:
     yield from _gpu_limits(spec, main, usual)
 
 
+def _as_used(case: Case, use: Use) -> Case:
+    return case._replace(dtypes={name: "float32" if name in use.float32 else d for name, d in case.dtypes.items()})
+
+
 def _gpu_limits(spec: OpSpec, precision: Precision, setting: dict[str, Any]) -> Iterator[Planned]:
     """More rows than a launch grid's second axis holds, and more elements than a 32-bit offset reaches."""
     if (dims := _check_dims(spec, "many")) is not None:
         yield Planned(make_case(spec, dims, precision, setting, grad=True), 2)
-    if spec.rows is None or not spec.sizes.models:
+    if spec.rows is None or not spec.sizes.models or spec.sizes.checks.get("huge", {}) is None:
         return
     sample = make_case(spec, dims_for(spec, 4096, spec.sizes.models[0]), precision, setting, grad=False)
     tokens = (HUGE * 4096 // max(spec.element_counts(sample)) // 1024 + 1) * 1024
@@ -123,20 +130,23 @@ def _gpu_limits(spec: OpSpec, precision: Precision, setting: dict[str, Any]) -> 
 
 def _timings(spec: OpSpec, gpu: bool) -> Iterator[Planned]:
     models = list(spec.sizes.models) or [_fixed_dims(spec, width) for width in DEFAULT_WIDTHS]
-    usual = _settings(spec)[0]
-    sweeps: list[tuple[int, Dims, str, tuple[int, ...]]]
+    usual, plain = _settings(spec)[0], Use({}, tokens=spec.sizes.tokens or GPU_TOKENS)
+    sweeps: list[tuple[int, Dims, str, Use]]
     if gpu:
-        sweeps = [(min(place, 2), model, "bfloat16", GPU_TOKENS) for place, model in enumerate(models)]
-        sweeps += [(2, models[0], "float32", GPU_FEW_TOKENS)]
+        sweeps = [(min(place, 2), model, "bfloat16", plain) for place, model in enumerate(models)]
+        sweeps += [(2, models[0], "float32", plain._replace(tokens=plain.tokens[1::2]))]
+        sweeps += [(1, models[0], "bfloat16", use) for use in spec.sizes.uses]
     else:
         small = min(models, key=lambda model: sorted(model.values(), reverse=True))
-        sweeps = [(0, small, "float32", CPU_TOKENS), (2, small, "bfloat16", CPU_TOKENS)]
-    for tier, model, dtype, counts in sweeps:
+        sweeps = [(0, small, "float32", plain), (2, small, "bfloat16", plain)]
+        sweeps += [(1, small, "float32", use) for use in spec.sizes.uses]
+    for tier, model, dtype, use in sweeps:
+        counts = [tokens for tokens in use.tokens if gpu or tokens <= CPU_MOST_TOKENS]
         for tokens in counts if spec.lengths else counts[:1]:
-            for grad in (False, True):
-                case = make_case(spec, dims_for(spec, tokens, model), _plain(dtype), usual, grad)
+            for grad in (False, True)[: 1 + use.grad]:
+                case = make_case(spec, dims_for(spec, tokens, model), _plain(dtype), usual | dict(use.changes), grad)
                 if max(spec.element_counts(case)) <= (GPU_ELEMENTS[dtype] if gpu else CPU_ELEMENTS):
-                    yield Planned(case, tier, timed=True)
+                    yield Planned(_as_used(case, use), tier, timed=True)
 
 
 def _mixed(spec: OpSpec, gpu: bool) -> list[Precision]:
@@ -205,9 +215,10 @@ def dims_for(spec: OpSpec, tokens: int, fixed: Dims) -> dict[str, int]:
 
 def make_case(spec: OpSpec, dims: Dims, precision: Precision, setting: dict[str, Any], grad: bool) -> Case:
     present = [param for param in spec.tensors if not param.optional or setting[param.name]]
-    used = {name for param in present for axis in param.pattern for name in axis.needs()}
+    used = {name for param in present for axis in param.pattern for name in axis.needs()} - set(spec.sized_by)
+    from_options = {name: setting[name] for name in spec.sized_by}
     return Case(
-        dims={name: size for name, size in dims.items() if name in used},
+        dims=spec.fitted({name: size for name, size in dims.items() if name in used} | from_options),
         dtypes={param.name: _dtype(spec, param, precision) for param in present},
         options={option.name: setting[option.name] for option in spec.options},
         grad=tuple(param.name for param in present if grad and param.floating and not param.usually_frozen),

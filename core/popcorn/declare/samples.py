@@ -44,7 +44,10 @@ def resize(spec: OpSpec, arguments: Arguments, dims: Dims) -> Arguments:
     for param in spec.tensors:
         if (tensor := resized[param.name]) is None:
             continue
-        for place, size in enumerate(shape_of(param.pattern, dims)):
+        shape = shape_of(param.pattern, dims)
+        if param.domain is not None and param.domain.follows_dims:
+            tensor = param.domain.draw(Request(param.name, shape, tensor.dtype, tensor.device, dims, arguments, 0))
+        for place, size in enumerate(shape):
             if size != tensor.shape[place]:
                 tensor = tensor.index_select(place, torch.arange(size, device=tensor.device) % tensor.shape[place])
         resized[param.name] = tensor.contiguous()

@@ -52,25 +52,54 @@ class OptionParam:
     default: Any
     integer: bool = False
 
+    @property
+    def sequence(self) -> bool:
+        """Its values are tuples, for which a caller may pass lists."""
+        return isinstance(self.role, Choice) and any(isinstance(value, tuple) for value in self.role.values)
+
+
+class Use(NamedTuple):
+    """A way in which real models call an op, which trying each option alone would miss.
+
+    `changes` sets options, and marks optional tensors present with True. The tensors in `float32` stay in it beside
+    half-precision ones. It is timed at the first model's dims for each count in `tokens`.
+    """
+
+    changes: Mapping[str, Any]
+    float32: tuple[str, ...] = ()
+    tokens: tuple[int, ...] = ()
+    grad: bool = True
+
 
 @dataclass(frozen=True)
 class Sizes:
     """The sizes at which an op is checked and timed.
 
     `models` holds real models' fixed dims, the most common first. `lengths` turns a token count into the other dims.
-    `checks` overrides the fixed dims of a check shape, by its name in `plan.CHECK_SHAPES`; None drops that shape.
-    `scratch` names the dims of a temporary that is larger than any argument.
+    `checks` overrides the fixed dims of a check shape, by its name in `plan.CHECK_SHAPES`; None drops that shape,
+    or under "huge" the case past 2^31 elements. `scratch` names the dims of a temporary larger than any argument.
+    `tokens` replaces the counts at which it is timed. `fit` takes a made-up case's dims, which lack those of absent
+    tensors, and returns the changes that make them obey the op's rules.
     """
 
     models: Sequence[Dims] = ()
     lengths: Callable[[int], Dims] | None = None
     checks: Mapping[str, Dims | None] = field(default_factory=dict)
     scratch: tuple[str, ...] = ()
+    tokens: tuple[int, ...] | None = None
+    fit: Callable[[Dims], Dims] | None = None
+    uses: Sequence[Use] = ()
 
 
 @dataclass(frozen=True)
 class OpSpec:
-    """`lengths` are the dims that change from call to call. Slices along `rows` are computed independently."""
+    """`lengths` are the dims that change from call to call. Slices along `rows` are computed independently.
+
+    The options in `sized_by` count as dims too, so that shapes and rules can read them.
+    `empty_results` marks a reference that no compiler can trace, because it loops over a length or reads a tensor's
+    values. It takes the arguments by name, and returns empty tensors like the reference's results.
+    The results at the positions in `optional_returns` are None in some calls.
+    """
 
     name: str
     reference: Callable[..., Any]
@@ -88,6 +117,9 @@ class OpSpec:
     follows_autocast: bool
     formula: str
     slack: tuple[float, str] | None
+    sized_by: tuple[str, ...] = ()
+    empty_results: Callable[[Arguments], Any] | None = None
+    optional_returns: tuple[int, ...] = ()
     positional: tuple[str, ...] = field(init=False)
     keyword_only: tuple[str, ...] = field(init=False)
 
@@ -102,6 +134,14 @@ class OpSpec:
         if not self.keyword_only:
             return function(*positional)
         return function(*positional, **{name: arguments[name] for name in self.keyword_only})
+
+    def results_like(self, arguments: Arguments) -> Any:
+        """The results' shapes and dtypes, for arguments that are fake or meta tensors."""
+        return self.call(self.reference, arguments) if self.empty_results is None else self.empty_results(arguments)
+
+    def fitted(self, dims: Dims) -> dict[str, int]:
+        changes = self.sizes.fit(dims) if self.sizes.fit else {}
+        return {name: changes.get(name, size) for name, size in dims.items()}
 
     def present(self, case: Case) -> list[TensorParam]:
         return [param for param in self.tensors if param.name in case.dtypes]

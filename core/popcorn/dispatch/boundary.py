@@ -118,7 +118,7 @@ def _forward_shapes(tensors: list[Tensor], call: str) -> list[Tensor]:
     crossing = _read(call)
     arguments = crossing.arguments(dict(zip(crossing.dtypes, tensors, strict=True)))
     with torch.no_grad(), crossing.precision(tensors[0].device):
-        outputs = as_outputs(crossing.spec.call(crossing.spec.reference, arguments))
+        outputs = as_outputs(crossing.spec.results_like(arguments))
         residuals = halves.residuals(arguments, crossing.grad) if (halves := crossing.halves()) else ()
     empties = [_empty(y.shape, crossing.output_order(at, y.dim()), y.dtype, y.device) for at, y in enumerate(outputs)]
     return [*empties, *residuals]

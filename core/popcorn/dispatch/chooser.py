@@ -67,7 +67,8 @@ class Chooser:
         call = Call(self._subject.spec, case)
         evidence = self._ledger.fresh(impl.name, environment_of(device))
         failures = [each.entry for each in evidence if each.entry.status in FAILURES and each.entry.kind == call.kind]
-        lengths = [{name: entry.dims[name] for name in self._subject.spec.lengths} for entry in failures]
+        varying = [name for name in self._subject.spec.lengths if name in case.dims]
+        lengths = [{name: entry.dims[name] for name in varying} for entry in failures]
         cases = [case, *(case._replace(dims=case.dims | each) for each in lengths)]
         if any(selection.recorded_failure(Call(self._subject.spec, each), evidence) for each in cases):
             return False
@@ -94,7 +95,8 @@ class Chooser:
             notes += [f"the objective is {aim.objective}"] if aim.objective.name != "time" else []
             if self._lacks_evidence(candidates):
                 notes.append(f"nothing else is measured for this call: {self._remedy()}")
-        notes += ["in compiled code, torch stands for the inlined reference"] if aim.compiled else []
+        if aim.compiled and self._subject.spec.empty_results is None:
+            notes.append("in compiled code, torch stands for the inlined reference")
         everyone = (*best, *(each for each in candidates if each.objection))
         name = forced or best[0].impl.name
         return Explanation(self._subject.spec.name, name, case, environment_of(device).device, everyone, tuple(notes))
@@ -121,7 +123,7 @@ class Chooser:
                 call,
                 assessed,
                 lambda each: selection.assess(self._ledger, each.impl, forward, device),
-                fuses=not spec.sizes.scratch,
+                spec,
             )
         known = assessed, selection.ranked(assessed, aim)
         if len(rankings) >= MOST_RANKINGS:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from popcorn.declare.spec import OpSpec
 from popcorn.dispatch.selection import Call, Candidate
 from popcorn.evidence.cost import cost_us
 from popcorn.evidence.record import REFERENCE
@@ -15,12 +16,16 @@ FUSED_SHARE = 0.9
 
 
 def for_compiled_code(
-    call: Call, eager: list[Candidate], forward_of: Callable[[Candidate], Candidate], fuses: bool
+    call: Call, eager: list[Candidate], forward_of: Callable[[Candidate], Candidate], spec: OpSpec
 ) -> list[Candidate]:
     """`forward_of` assesses a candidate for the same call with no gradient."""
     reference = next(each for each in eager if each.impl.name == REFERENCE)
     compiled = next((each for each in eager if each.impl.compiles_reference), None)
-    inlined = _inlined(call, compiled if compiled and not compiled.objection else reference, fuses)
+    if spec.empty_results is None:
+        inlined = _inlined(call, compiled if compiled and not compiled.objection else reference, not spec.sizes.scratch)
+    else:
+        timed = reference.expected is not None and forward_of(reference).expected is not None
+        inlined = _called(call, reference, forward_of) if timed else reference
     priced = [replace(inlined, impl=reference.impl, cost=math.inf if compiled and compiled.failed else inlined.cost)]
     for each in eager:
         if each is compiled:

@@ -15,6 +15,7 @@ from popcorn.dispatch.settings import settings
 from popcorn.dispatch.symbolic import SymbolicCall
 from popcorn.errors import ArgumentError, DispatchError
 from popcorn.evidence.record import REFERENCE
+from popcorn.measure.trial import with_gaps
 
 if TYPE_CHECKING:
     from popcorn.dispatch.router import Router
@@ -26,6 +27,7 @@ class _Plan(NamedTuple):
     call: str = ""
     outputs: int = 1
     several: bool = False
+    gaps: tuple[int, ...] = ()
     wrong_call: str = ""
     refusal: str = ""
 
@@ -56,7 +58,7 @@ def exported(router: "Router", arguments: Arguments, forced: str) -> tuple[bool,
 
 
 def _follow(router: "Router", arguments: Arguments, plan: tuple[Any, ...]) -> tuple[bool, Any]:
-    call, outputs, several, wrong_call, refusal = plan
+    call, outputs, several, gaps, wrong_call, refusal = plan
     if wrong_call:
         raise ArgumentError(wrong_call)
     if refusal:
@@ -65,7 +67,7 @@ def _follow(router: "Router", arguments: Arguments, plan: tuple[Any, ...]) -> tu
         return False, None
     tensors = [arguments[param.name] for param in router.spec.tensors if arguments[param.name] is not None]
     results = torch.ops.popcorn.forward(tensors, call)
-    return True, tuple(results[:outputs]) if several else results[0]
+    return True, with_gaps(results[:outputs], gaps) if several else results[0]
 
 
 @torch.compiler.assume_constant_result
@@ -110,8 +112,13 @@ def _decide(op: str, serial: str, forced: str | None, lean: bool, objective: str
 def _plan(router: "Router", arguments: Arguments, forced: str | None, aim: Aim) -> _Plan:
     try:
         impl = None if forced is None else router.subject.named(forced)
-        # An exported program stays free of Popcorn unless a backend is forced.
-        if (impl is None and torch.compiler.is_exporting()) or not SymbolicCall.has_sizes(arguments):
+        traceable = router.spec.empty_results is None
+        if impl is None and torch.compiler.is_exporting():
+            # An exported program stays free of Popcorn unless a backend is forced or the reference cannot be traced.
+            if traceable:
+                return _Plan()
+            impl = router.subject.named(REFERENCE)
+        if not SymbolicCall.has_sizes(arguments):
             return _Plan()
         numbers = {name: value for name, value in arguments.items() if isinstance(value, torch.SymInt | torch.SymFloat)}
         call = SymbolicCall(router, arguments | {name: value.node.hint for name, value in numbers.items()})
@@ -119,15 +126,15 @@ def _plan(router: "Router", arguments: Arguments, forced: str | None, aim: Aim) 
             impl = call.choose(aim)
         elif not impl.compiles_reference:
             call.require(impl)
-        inlined = impl.name == REFERENCE or impl.compiles_reference
+        inlined = traceable and (impl.name == REFERENCE or impl.compiles_reference)
         router.note(call.case, call.device, "inlined" if inlined else impl.name)
         if inlined:
             return _Plan()
         for value in numbers.values():
             # The call's text holds the number, so the graph is guarded to it.
             (float if isinstance(value, torch.SymFloat) else int)(value)
-        crossing, several = call.crossing(impl)
-        return _Plan(crossing.text(), crossing.outputs, several)
+        crossing, several, gaps = call.crossing(impl)
+        return _Plan(crossing.text(), crossing.outputs, several, gaps)
     except ArgumentError as error:
         return _Plan(wrong_call=str(error))
     except DispatchError as error:

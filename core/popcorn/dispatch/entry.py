@@ -16,7 +16,7 @@ from popcorn.dispatch.router import Router
 from popcorn.dispatch.settings import settings
 
 _TEMPLATE = """\
-def __call__(_self, {parameters}):
+def __call__(_self, {parameters}):{tupled}
     if _is_compiling():
         return _router.traced({named}, backend)
     if _now() > _router.next_look:
@@ -39,6 +39,9 @@ def __call__(_self, {parameters}):
     except _Exception as _error:
         return _router.recover(_error, _run, {named}, backend)[0]
 """
+_TUPLED = """
+    if _isinstance({name}, _list):
+        {name} = _tuple({name})"""
 
 
 def _autocast_state() -> tuple[Any, ...]:
@@ -80,6 +83,7 @@ def generate_call(spec: OpSpec, router: Router) -> Callable[..., Any]:
         "_transformed": torch._C._are_functorch_transforms_active,
         "_jit_tracing": torch._C._is_tracing,
         "_forward_ad": forward_ad,
+        **{f"_{builtin.__name__}": builtin for builtin in (isinstance, list, tuple)},
         **{f"_{error.__name__}": error for error in (AttributeError, TypeError, ValueError, RuntimeError, Exception)},
     }
     parameters, passed, starred = [], [], False
@@ -93,6 +97,7 @@ def generate_call(spec: OpSpec, router: Router) -> Callable[..., Any]:
         passed.append(f"{name}={name}" if by_name else name)
     source = _TEMPLATE.format(
         parameters=", ".join([*parameters, *([] if starred else ["*"]), "backend=None, validate=False, bench=False"]),
+        tupled="".join(_TUPLED.format(name=option.name) for option in spec.options if option.sequence),
         named="{" + ", ".join(f"{name!r}: {name}" for name in spec.signature.parameters) + "}",
         key=", ".join([*map(_tensor_key, spec.tensors), *map(_option_key, spec.options)]),
         autocast="_any_autocast() and _autocast_state()," if spec.follows_autocast else "",

@@ -116,6 +116,7 @@ class Examiner:
         dims = case.dims | {
             dim: 67 if size < 32 and spec.tokens(case.dims) < 256 else size // 4 * 2 + 1 + 2 * (size < 2)
         }
+        dims = spec.fitted(dims)
         return case._replace(dims=dims) if all(rule.holds(dims) for rule in spec.rules) else None
 
     def _stored(self, records: list[Record]) -> list[Record]:

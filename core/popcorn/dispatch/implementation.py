@@ -5,6 +5,7 @@ import importlib
 import inspect
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from popcorn.dispatch.backends import Refusal
 from popcorn.errors import BackendUnavailableError, DeclarationError
 from popcorn.evidence.live_fingerprint import LiveFingerprint
 from popcorn.evidence.record import REFERENCE
+from popcorn.measure.trial import as_outputs, with_gaps
 
 
 class Implementation:
@@ -157,12 +159,40 @@ class Adapted(Implementation):
             except Exception as error:
                 reason = f"{self.name} fails to import ({type(error).__name__}: {error}): {self.manifest.install}"
                 raise BackendUnavailableError(reason) from error
-            self._loaded = entry(self._spec) if self.compiles_reference else entry
+            self._loaded = _built_from(entry, self._spec) if self.compiles_reference else entry
         return self._loaded
 
     def load_split(self) -> Split | None:
         module, _, attribute = self._splits.partition(":")
         return getattr(importlib.import_module(module), attribute)[self._spec.name] if self.has_split else None
+
+
+class PlainTorch(Adapted):
+    """An adapter that runs wherever torch does."""
+
+    def __init__(self, manifest: Manifest, name: str, entry: str, limits: Sequence[Limit], spec: OpSpec) -> None:
+        super().__init__(manifest, name, entry, limits, spec)
+        self.has_split = False
+
+    @property
+    def library(self) -> str:
+        return ""
+
+    def machine_refusal(self, device: torch.device) -> Refusal | None:
+        return None
+
+
+def _built_from(build: Callable[[OpSpec], Callable[..., Any]], spec: OpSpec) -> Callable[..., Any]:
+    """A backend for any op sees only tensors among the results."""
+    if not spec.optional_returns:
+        return build(spec)
+    built = build(replace(spec, reference=lambda *args, **kwargs: as_outputs(spec.reference(*args, **kwargs))))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        outputs = built(*args, **kwargs)
+        return with_gaps(outputs, spec.optional_returns[: len(spec.returns) - len(outputs)])
+
+    return call
 
 
 def offered(spec: OpSpec, built_in: bool) -> list[Implementation]:
@@ -171,7 +201,8 @@ def offered(spec: OpSpec, built_in: bool) -> list[Implementation]:
         for adapter in manifest.adapters:
             if built_in and adapter.op == spec.name:
                 name = f"{manifest.name}:{adapter.variant}" if adapter.variant else manifest.name
-                found.append(Adapted(manifest, name, adapter.entry, adapter.limits, spec))
-        if manifest.any_op:
+                kind = PlainTorch if adapter.plain_torch else Adapted
+                found.append(kind(manifest, name, adapter.entry, adapter.limits, spec))
+        if manifest.any_op and spec.empty_results is None:
             found.append(Adapted(manifest, manifest.name, manifest.any_op, (), spec))
     return found

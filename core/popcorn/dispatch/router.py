@@ -221,9 +221,10 @@ class Router:
         return "calls under torch.jit.trace" if torch._C._is_tracing() else None
 
     def _reference_only(self, obstacle: str, arguments: Arguments, forced: str | None, lean: bool) -> Any:
-        if forced is not None and forced != REFERENCE:
-            name = self.subject.named(forced).name
-            if not (_CALLS_FROM_GRAPHS and torch.compiler.is_exporting()):
+        exporting = _CALLS_FROM_GRAPHS and torch.compiler.is_exporting()
+        if forced not in (None, REFERENCE) or (exporting and self.spec.empty_results):
+            name = self.subject.named(forced or REFERENCE).name
+            if not exporting:
                 raise DispatchError(f"{self.spec.name}: backend {name!r} is forced, but only 'torch' takes {obstacle}")
             from popcorn.dispatch import compiling
 

@@ -20,6 +20,7 @@ from popcorn.dispatch.boundary import Crossing
 from popcorn.dispatch.implementation import Implementation
 from popcorn.dispatch.objective import Aim
 from popcorn.evidence.record import REFERENCE
+from popcorn.measure.trial import as_outputs, gaps_in
 
 if TYPE_CHECKING:
     from popcorn.dispatch.router import Router
@@ -59,7 +60,7 @@ class SymbolicCall:
         fixed = spec.fixed_dims(self.case.dims)
         for _, tokens in BANDS:
             dims = dims_for(spec, tokens, fixed)
-            case = self.case._replace(dims={name: dims[name] for name in self.case.dims})
+            case = self.case._replace(dims=spec.fitted({name: dims[name] for name in self.case.dims}))
             # A band is not ranked past the line for 64-bit offsets, whose evidence the example does not need.
             choices.append(self._best(self.case if self._is_huge(case) else case, aim))
         for (most, _), (low, high) in zip(BANDS, itertools.pairwise(choices), strict=False):
@@ -98,19 +99,18 @@ class SymbolicCall:
         self._router.forced(impl, self.case, self.device, strict=False)
         impl.limit_refusals(self._symbolic())
 
-    def crossing(self, impl: Implementation) -> tuple[Crossing, bool]:
-        """Also whether the op returns a tuple."""
+    def crossing(self, impl: Implementation) -> tuple[Crossing, bool, tuple[int, ...]]:
+        """Also whether the op returns a tuple, and where that holds None."""
         spec, case = self._spec, self.case
         with next(iter(self.tensors.values())).fake_mode, torch.no_grad():
-            result = spec.call(spec.reference, self._arguments) if not spec.returns else None
-        several = isinstance(result, tuple | list) or len(spec.returns) > 1
-        outputs = len(result) if isinstance(result, tuple | list) else max(len(spec.returns), 1)
+            result = spec.results_like(self._arguments)
         orders = {name: _axis_order(tensor) for name, tensor in self.tensors.items()}
         with unset_fake_temporarily():
             impl.load()
         split = bool(case.grad) and impl.has_split
-        facts = (case.dtypes, orders, case.options, case.autocast, outputs, case.grad, split)
-        return Crossing(spec.name, impl.name, impl.compiled_fingerprint, *facts), several
+        facts = (case.dtypes, orders, case.options, case.autocast, len(as_outputs(result)), case.grad, split)
+        crossing = Crossing(spec.name, impl.name, impl.compiled_fingerprint, *facts)
+        return crossing, isinstance(result, tuple | list), gaps_in(result)
 
 
 class _Example:

@@ -72,7 +72,7 @@ def parse_item(fields: dict[str, Any]) -> Item:
     autocast = spelled_dtype(fields["autocast"]) if fields.get("autocast") else None
     if autocast not in (None, "bfloat16", "float16"):
         raise ValueError(f'"autocast" must be bf16 or fp16, got {fields["autocast"]!r}')
-    case = usual._replace(dims=_dims(spec, fields, usual.dims), dtypes=usual.dtypes | dtypes)
+    case = usual._replace(dims=_dims(spec, fields, usual), dtypes=usual.dtypes | dtypes)
     case = case._replace(grad=_grad(fields, case), autocast=autocast if spec.follows_autocast else None)
     return Item(name, checked(spec, case), calls)
 
@@ -111,9 +111,12 @@ def _known(what: str, names: Collection[str], known: Collection[str], hint: str 
             raise ValueError(f"unknown {what} {name!r}: {remedy}")
 
 
-def _dims(spec: OpSpec, fields: dict[str, Any], wanted: Collection[str]) -> dict[str, int]:
+def _dims(spec: OpSpec, fields: dict[str, Any], usual: Case) -> dict[str, int]:
     given = {_shown(spec, name): _unquoted(size) for name, size in _object(fields, "dims").items()}
-    names = {_shown(spec, name): name for name in wanted}
+    for name in spec.sized_by:
+        if given.setdefault(name, usual.options[name]) != usual.options[name]:
+            raise ValueError(f'{name} is an option: give it under "options"')
+    names = {_shown(spec, name): name for name in usual.dims}
     _known(f"dim of {spec.name}", given, names)
     for name in names:
         if name not in given:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from popcorn.declare.case import Case
+from popcorn.declare.domains import Domain
 from popcorn.declare.options import Choice, Switch
 from popcorn.declare.samples import draw_one, resize
 from popcorn.declare.shapes import ROWS, place_of
@@ -152,7 +153,8 @@ def _few_rows(spec: OpSpec, case: Case, base: Trial) -> Iterator[Trial]:
     if not spec.lengths or 0 in case.dims.values():
         return
     single = case.dims | {name: 1 for name in case.dims if name.removeprefix("#") in spec.lengths}
-    sizes: dict[str, Dims] = {"one token": single, "no rows": single | {spec.rows or spec.lengths[0]: 0}}
+    none = single | {spec.rows or spec.lengths[0]: 0}
+    sizes: dict[str, Dims] = {"one token": spec.fitted(single), "no rows": spec.fitted(none)}
     for name, dims in sizes.items():
         if all(rule.holds(dims) for rule in spec.rules):
             yield replace(base, name=name, arguments=resize(spec, base.arguments, dims))
@@ -163,7 +165,5 @@ def other_values(spec: OpSpec, arguments: Arguments) -> Arguments:
     changed = dict(arguments)
     for param in spec.tensors:
         if (tensor := arguments[param.name]) is not None and tensor.dim():
-            rolled = tensor.roll([1] * tensor.dim(), list(range(tensor.dim())))
-            scaled = tensor.is_floating_point() and not param.usually_frozen
-            changed[param.name] = (rolled * 0.75 if scaled else rolled).contiguous()
+            changed[param.name] = (param.domain or Domain()).varied(tensor).contiguous()
     return changed

@@ -98,7 +98,7 @@ class _Hearing:
         excess = max(spec.element_counts(case)) / HAZARD_ELEMENTS
         if dim is None or excess <= 1 or case.dims[dim] <= 8:
             return case
-        dims = case.dims | {dim: max(8, int(case.dims[dim] / excess))}
+        dims = spec.fitted(case.dims | {dim: max(8, int(case.dims[dim] / excess))})
         return case._replace(dims=dims) if all(rule.holds(dims) for rule in spec.rules) else case
 
     def _try(self, trial: Trial, probe: Probe) -> Oracle:

@@ -22,6 +22,7 @@ from popcorn.measure.trial import (
     Trial,
     Unjudgeable,
     as_outputs,
+    gaps_in,
     gradient_name,
     output_name,
     random_like,
@@ -55,6 +56,8 @@ class Oracle:
     def check_form(self, run: Run) -> None:
         if len(run.outputs) != len(self.promised):
             raise Breach(f"it returns {len(run.outputs)} tensors, not {len(self.promised)}")
+        if run.gaps != self.gaps:
+            raise Breach(f"it returns None at positions {list(run.gaps)}, not {list(self.gaps)}")
         for position, (output, promised) in enumerate(zip(run.outputs, self.promised, strict=True)):
             got = f"{output.dtype} {list(output.shape)} on {output.device}"
             if got != (wanted := f"{promised.dtype} {promised.shape} on {self.trial.device}"):
@@ -136,7 +139,8 @@ class Oracle:
                 tensor = convert(tensor.detach()) if tensor.is_floating_point() else tensor
                 tensors[name] = tensor.requires_grad_(name in self.trial.trainable)
         with _blaming_the_reference(), modes:
-            outputs = as_outputs(self.spec.call(self.spec.reference, self.arguments | tensors))
+            result = self.spec.call(self.spec.reference, self.arguments | tensors)
+        outputs, self.gaps = as_outputs(result), gaps_in(result)
         if not outputs or not all(isinstance(output, Tensor) for output in outputs):
             raise Unjudgeable("the reference must return a tensor or a tuple of tensors")
         return tensors, outputs

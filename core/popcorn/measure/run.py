@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from popcorn.declare.spec import OpSpec
-from popcorn.measure.trial import Breach, Mismatch, Trial, as_outputs, gradient_name, output_name
+from popcorn.measure.trial import Breach, Mismatch, Trial, as_outputs, gaps_in, gradient_name, output_name
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 
@@ -79,11 +79,13 @@ class Run:
         for name in trial.trainable:
             self.tensors[name] = _Intermediate.apply(self.tensors[name].requires_grad_())
         self.outputs: tuple[Tensor, ...] = ()
+        self.gaps: tuple[int, ...] = ()
 
     def forward(self) -> None:
         self._ready(list(self.inputs.values()))
         with self.trial.modes():
-            outputs = as_outputs(self.spec.call(self.function, self.trial.arguments | self.tensors))
+            result = self.spec.call(self.function, self.trial.arguments | self.tensors)
+        outputs, self.gaps = as_outputs(result), gaps_in(result)
         if not all(isinstance(output, Tensor) for output in outputs):
             raise Breach(f"it returns {', '.join(type(output).__name__ for output in outputs)}, not tensors")
         self.outputs = outputs

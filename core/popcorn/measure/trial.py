@@ -1,7 +1,7 @@
 """One way of calling an op, and the findings that it can lead to."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +73,19 @@ def neutral_modes(device: torch.device) -> Iterator[None]:
 
 
 def as_outputs(result: Any) -> tuple[Any, ...]:
-    return tuple(result) if isinstance(result, tuple | list) else (result,)
+    """Without the None that a tuple holds in place of an optional result."""
+    return tuple(each for each in result if each is not None) if isinstance(result, tuple | list) else (result,)
+
+
+def gaps_in(result: Any) -> tuple[int, ...]:
+    return tuple(at for at, each in enumerate(result) if each is None) if isinstance(result, tuple | list) else ()
+
+
+def with_gaps(outputs: Sequence[Any], gaps: Sequence[int]) -> tuple[Any, ...]:
+    result = list(outputs)
+    for position in gaps:
+        result.insert(position, None)
+    return tuple(result)
 
 
 def output_name(position: int, count: int) -> str:
