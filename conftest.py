@@ -1,3 +1,4 @@
+import importlib.util
 import sys
 
 import pytest
@@ -38,4 +39,6 @@ def triton_device(monkeypatch):
     if "triton" in sys.modules and type(sys.modules["triton"].language.sum).__name__ == "JITFunction":
         pytest.skip("an earlier test imported Triton without its interpreter: run this file alone")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("interpreter").complete()
     return torch.device("cpu")

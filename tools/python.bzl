@@ -2,12 +2,12 @@
 
 load("@rules_python//python:defs.bzl", "py_library", "py_test")
 
-def portion(name, visibility, deps = [], data = []):
+def portion(name, visibility, deps = []):
     """This folder's part of the `popcorn` package."""
     py_library(
         name = name,
         srcs = native.glob(["popcorn/**/*.py"]),
-        data = data,
+        data = native.glob(["popcorn/**"], exclude = ["**/*.py", "**/__pycache__/**"], allow_empty = True),
         imports = ["."],
         visibility = visibility,
         deps = deps,

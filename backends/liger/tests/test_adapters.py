@@ -21,17 +21,7 @@ DIMS = {
 
 
 @pytest.fixture
-def liger(triton_device, monkeypatch):
-    if triton_device.type == "cpu":
-        from triton.runtime import interpreter
-
-        # The interpreter passes a float as it is, and Liger's SwiGLU calls a tensor's method on one.
-        class Scalar(float):
-            def to(self, dtype):
-                return float(self)
-
-        convert = interpreter._implicit_cvt
-        monkeypatch.setattr(interpreter, "_implicit_cvt", lambda v: Scalar(v) if type(v) is float else convert(v))
+def liger(triton_device):
     from liger_kernel.transformers import functional
 
     return functional

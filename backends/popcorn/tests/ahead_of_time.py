@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import popcorn
-from popcorn.backends.popcorn import configs, launch
+from popcorn.backends.popcorn import MANIFEST, configs, launch
 from popcorn.declare.plan import check_cases, dims_for, usual_case
 from popcorn.declare.samples import draw
 from popcorn.measure.timer import Step
@@ -69,7 +69,7 @@ def cases_of(spec, everything):
 if __name__ == "__main__":
     launch.Kernel._ordinary = compile_instead
     configs.capacity = lambda device: (132, (164 if sys.argv[1] == "80" else 228) * 1024)
-    for op in popcorn.KERNELS.values():
+    for op in (popcorn.KERNELS[adapter.op] for adapter in MANIFEST.adapters if not adapter.plain_torch):
         for case in cases_of(op.spec, everything=len(sys.argv) > 2):
             Step(op.spec, op.subject.named("popcorn").load(), case, draw(op.spec, case, torch.device("cpu")))()
     declared = [name_of(each) for each in gc.get_objects() if type(each) is launch.Kernel]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from offered import TRITON_OPS
 
 from popcorn import KERNELS, DispatchError
 from popcorn.declare.plan import check_cases, dims_for, usual_case
@@ -21,7 +22,7 @@ def shortened(spec, case):
     )
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", TRITON_OPS)
 def test_every_hazard_in_bf16(name, triton_device):
     op = KERNELS[name]
     case = next(
@@ -33,7 +34,7 @@ def test_every_hazard_in_bf16(name, triton_device):
     assert verdict.status == "pass", verdict.reason
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", TRITON_OPS)
 def test_every_dtype_option_and_width(name, triton_device):
     op = KERNELS[name]
     cases = [item.case for item in check_cases(op.spec, "cpu") if max(item.case.dims.values()) < 100_000]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from offered import TRITON_OPS
 
 from popcorn import KERNELS
 from popcorn.declare.plan import dims_for, usual_case
@@ -25,7 +26,7 @@ def training_step(name, tokens):
     return Step(op.spec, op["popcorn"], case, draw(op.spec, case, GPU))
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", TRITON_OPS)
 def test_kept_launches_give_the_first_launchs_bits_without_waiting_or_binding(name, monkeypatch):
     from popcorn.backends.popcorn import launch
 

@@ -2,17 +2,15 @@
 
 import pytest
 import torch
+from offered import TRITON_OPS
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from popcorn import KERNELS
-from popcorn.backends.popcorn import MANIFEST
 from popcorn.declare.plan import check_cases, dims_for, usual_case
 from popcorn.declare.samples import draw
 from popcorn.dispatch import boundary
 from popcorn.dispatch.symbolic import SymbolicCall
 from popcorn.measure.judge import judge
-
-SPLIT_OPS = [adapter.op for adapter in MANIFEST.adapters if KERNELS[adapter.op].subject.named("popcorn").has_split]
 
 
 @pytest.fixture
@@ -51,7 +49,7 @@ def small_cases(op):
         yield case._replace(dims=dims_for(op.spec, 18 if "seq" in case.dims else 6, fixed))
 
 
-@pytest.mark.parametrize("name", SPLIT_OPS)
+@pytest.mark.parametrize("name", TRITON_OPS)
 def test_the_judge_passes_the_halves_at_every_dtype_and_option(name, triton_device):
     op = KERNELS[name]
     verdicts = [
@@ -64,7 +62,7 @@ def test_the_judge_passes_the_halves_at_every_dtype_and_option(name, triton_devi
     assert len(verdicts) > 2 and [f"{case}: {v.reason}" for case, v in verdicts if v.status != "pass"] == []
 
 
-@pytest.mark.parametrize("name", SPLIT_OPS)
+@pytest.mark.parametrize("name", TRITON_OPS)
 def test_opcheck_passes_and_the_backward_runs_no_forward(name, triton_device, monkeypatch):
     op = KERNELS[name]
     case = next(case for case in small_cases(op) if case.dtype_label() == "fp32")
@@ -83,7 +81,7 @@ def test_opcheck_passes_and_the_backward_runs_no_forward(name, triton_device, mo
         torch.library.opcheck(real, ([tensor.detach() for tensor in saved], upstream, *rest))
 
 
-@pytest.mark.parametrize("name", SPLIT_OPS)
+@pytest.mark.parametrize("name", TRITON_OPS)
 def test_no_residual_holds_unwritten_memory(name, triton_device, fresh_memory_is_nan):
     op = KERNELS[name]
     for case in (case for case in small_cases(op) if case.dtype_label() == "bf16"):
