@@ -1,0 +1,1 @@
+"""What the manifest lists, by family. Nothing here imports the library."""

@@ -1,0 +1,5 @@
+"""Softmax attention and its variants."""
+
+from popcorn.declare.manifest import Adapter
+
+ADAPTERS: tuple[Adapter, ...] = ()
