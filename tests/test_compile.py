@@ -1,22 +1,26 @@
 """Every op, present and future, under torch.compile and torch.export: as dispatch chooses, and on each backend here."""
 
+import functools
+import inspect
+
 import pytest
 import torch
 
 from popcorn import KERNELS
+from popcorn.backends.popcorn import MANIFEST
 from popcorn.declare.plan import check_cases, dims_for, usual_case
 from popcorn.declare.samples import draw
 from popcorn.measure.trial import as_outputs, random_like
 
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
+# Building C++ takes seconds an op, so on a CPU the others stop at the traced forward and backward graphs.
+WITH_INDUCTOR = ("rms_norm", "rope", "linear_cross_entropy", "gla")
+CALLS = [(name, None) for name in KERNELS] + [(adapter.op, "popcorn") for adapter in MANIFEST.adapters]
 
 
-@pytest.fixture(params=[None, "popcorn"])
-def backend(request, name, triton_device):
-    if request.param and request.param not in KERNELS[name].available_backends(triton_device):
-        pytest.skip(f"{request.param} has no {name} here")
+@pytest.fixture(autouse=True)
+def nothing_compiled(triton_device):
     torch.compiler.reset()
-    return request.param
 
 
 def arguments_for(op, tokens, device):
@@ -27,35 +31,45 @@ def arguments_for(op, tokens, device):
     return {name: drawn[name].requires_grad_(name in case.grad) for name in case.dtypes}
 
 
+def required_options(op):
+    usual = check_cases(op.spec, "cpu")[0].case.options
+    return {option.name: usual[option.name] for option in op.spec.options if option.default is inspect.Parameter.empty}
+
+
 def with_gradients(function, tensors):
     outputs = as_outputs(function(**tensors))
     leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
-    upstream = [random_like(output, seed) for seed, output in enumerate(outputs)]
-    return [*outputs, *torch.autograd.grad(outputs, leaves, upstream)]
+    if not (used := [output for output in outputs if output.requires_grad]):
+        return list(outputs)
+    upstream = [random_like(output, seed) for seed, output in enumerate(used)]
+    return [*outputs, *torch.autograd.grad(used, leaves, upstream, materialize_grads=True)]
 
 
 def assert_like_reference(op, function, tensors):
-    expected = with_gradients(op.reference, tensors)
+    expected = with_gradients(functools.partial(op.reference, **required_options(op)), tensors)
     torch.testing.assert_close(with_gradients(function, tensors), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize(("name", "backend"), CALLS)
 def test_one_full_graph_serves_every_length(name, backend, triton_device):
-    op = KERNELS[name]
-    compiled = torch.compile(lambda **tensors: op(**tensors, backend=backend), fullgraph=True, dynamic=True)
+    op, options = KERNELS[name], required_options(KERNELS[name])
+    compiler = "inductor" if name in WITH_INDUCTOR or triton_device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(
+        lambda **tensors: op(**tensors, **options, backend=backend), fullgraph=True, dynamic=True, backend=compiler
+    )
     assert_like_reference(op, compiled, arguments_for(op, 33, triton_device))
     with torch._dynamo.config.patch(error_on_recompile=True):
         for tokens in (21, 39):
             assert_like_reference(op, compiled, arguments_for(op, tokens, triton_device))
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize(("name", "backend"), CALLS)
 def test_export(name, backend, triton_device):
-    op = KERNELS[name]
+    op, options = KERNELS[name], required_options(KERNELS[name])
 
     class Model(torch.nn.Module):
         def forward(self, tensors):
-            return op(**tensors, backend=backend)
+            return op(**tensors, **options, backend=backend)
 
     example = arguments_for(op, 33, triton_device)
     shapes = {key: dict.fromkeys(range(tensor.dim()), torch.export.Dim.AUTO) for key, tensor in example.items()}
@@ -65,12 +79,12 @@ def test_export(name, backend, triton_device):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 @pytest.mark.parametrize("mode", ["eager", "reduce-overhead"])
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize(("name", "backend"), CALLS)
 def test_cuda_graph_capture(name, backend, mode, triton_device):
     op, tensors = KERNELS[name], arguments_for(KERNELS[name], 33, triton_device)
 
     def call(*values):
-        return op(**dict(zip(tensors, values, strict=True)), backend=backend)
+        return op(**dict(zip(tensors, values, strict=True)), **required_options(op), backend=backend)
 
     if mode == "eager":
         graphed = torch.cuda.make_graphed_callables(call, tuple(arguments_for(op, 33, triton_device).values()))

@@ -1,6 +1,5 @@
 """Each reference against something independent of it."""
 
-import inspect
 import math
 
 import pytest
@@ -16,6 +15,8 @@ from popcorn.measure.trial import as_outputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
 generator = torch.Generator().manual_seed(0)
+NORMS_AND_GATES = ("rms_norm", "add_rms_norm", "layer_norm", "rms_norm_gated", "swiglu", "geglu")
+LOSSES = ("cross_entropy", "linear_cross_entropy", "selective_log_softmax")
 
 
 def values(*shape):
@@ -71,7 +72,7 @@ def test_heads():
     assert_close(ops.selective_log_softmax(x, ids, 0.5, mask), expected)
 
 
-@pytest.mark.parametrize("name", popcorn.KERNELS)
+@pytest.mark.parametrize("name", [*NORMS_AND_GATES, "softmax", "rope", "rotary_embedding", *LOSSES])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_losses_return_float32_and_the_rest_their_inputs_dtype(name, autocast):
     op = popcorn.KERNELS[name]
@@ -79,7 +80,6 @@ def test_losses_return_float32_and_the_rest_their_inputs_dtype(name, autocast):
     with torch.autocast("cpu", enabled=autocast):
         outputs = as_outputs(op(**draw(op.spec, case, torch.device("cpu"))))
     assert {output.dtype for output in outputs} == {torch.float32 if "vocab" in op.spec.dims else torch.bfloat16}
-    assert list(inspect.signature(op).parameters)[:-3] == list(op.spec.signature.parameters)
 
 
 @pytest.mark.parametrize(

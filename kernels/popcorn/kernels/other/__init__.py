@@ -1,0 +1,1 @@
+"""Scans, gates, shifts and lookups."""
