@@ -43,7 +43,7 @@ class Kind(NamedTuple):
         present = [param for param in spec.tensors if param.name in self.dtypes]
         needed = {name for param in present for axis in param.pattern for name in axis.needs()}
         known = all(isinstance(vars(torch).get(dtype), torch.dtype) for dtype in self.dtypes.values())
-        if not known or len(present) != len(self.dtypes) or needed != dims.keys():
+        if not known or len(present) != len(self.dtypes) or {*needed, *spec.sized_by} != dims.keys():
             return None
         options = {}
         for option in spec.options:

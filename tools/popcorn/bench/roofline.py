@@ -69,7 +69,8 @@ def compulsory_bytes(spec: OpSpec, case: Case) -> int:
     )
     # A declaration gives no output's dtype, and may name a size that no argument has.
     itemsize = min((sizes[p.name] for p in present if p.floating), default=1)
-    known = [pattern for pattern in spec.returns if all(axis.needs() <= case.dims.keys() for axis in pattern)]
+    certain = [pattern for place, pattern in enumerate(spec.returns) if place not in spec.optional_returns]
+    known = [pattern for pattern in certain if all(axis.needs() <= case.dims.keys() for axis in pattern)]
     outputs = sum(math.prod(shape_of(pattern, case.dims)) for pattern in known) * itemsize
     return inputs + outputs * (2 if case.grad else 1)
 
@@ -94,7 +95,7 @@ _laws: dict[tuple[Any, ...], _Law | None] = {}
 
 def matrix_flops(spec: OpSpec, case: Case) -> int | None:
     """Scaled up from a few tiny runs of the reference. Meta tensors would cost seconds of imports, and more a case."""
-    if getattr(spec, "empty_results", None):
+    if spec.empty_results:
         return None
     wanted = case.grad or tuple(p.name for p in spec.present(case) if p.floating and not p.usually_frozen)
     key = (spec.reference, tuple(case.dtypes), repr(case.options), wanted)
@@ -118,13 +119,13 @@ def matrix_flops(spec: OpSpec, case: Case) -> int | None:
 def _find_law(spec: OpSpec, case: Case) -> _Law | None:
     """Doubles each dim in turn. One that a rule holds back is tried again after the others."""
     small = dims_for(spec, _TINY_TOKENS, spec.sizes.checks.get("aligned") or {})
-    dims = {name: small[name] for name in case.dims}
+    dims = spec.fitted({name: size if name in spec.sized_by else small[name] for name, size in case.dims.items()})
     if (before := _products(spec, case._replace(dims=dims))) is None:
         return None
     law = _Law(dims, before, {})
     for name in [*dims, *dims] if before else ():
         doubled = dims | {name: 2 * dims[name]}
-        after = None if name in law.powers else _products(spec, case._replace(dims=doubled))
+        after = None if name in (*law.powers, *spec.sized_by) else _products(spec, case._replace(dims=doubled))
         if after is not None and len(after) == len(before):
             powers = [math.log2(new.flops / old.flops) for old, new in zip(before, after, strict=True)]
             if all(power.is_integer() for power in powers):

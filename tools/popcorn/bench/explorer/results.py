@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from popcorn.declare.case import Case
 from popcorn.declare.plan import Planned
-from popcorn.dispatch.implementation import Implementation
+from popcorn.dispatch.implementation import Implementation, PlainTorch
 from popcorn.dispatch.ledger import Evidence
 from popcorn.dispatch.selection import Call, admitting_pass, recorded_failure
 from popcorn.dispatch.subject import Subject
@@ -14,6 +14,7 @@ from popcorn.evidence.cache import Entry
 from popcorn.evidence.cost import cost_us
 from popcorn.evidence.environment import Environment
 from popcorn.evidence.record import FAILURES, REFERENCE
+from popcorn.evidence.store import Origin
 
 Json = dict[str, Any]
 _STATUSES = {"fail": "wrong result", "oom": "out of memory", "skip": "skipped"}
@@ -21,7 +22,7 @@ _STATUSES = {"fail": "wrong result", "oom": "out of memory", "skip": "skipped"}
 
 class Stored(NamedTuple):
     entry: Entry
-    shipped: bool
+    origin: Origin
 
 
 class Results:
@@ -34,16 +35,16 @@ class Results:
         self._subject, self._device_type = subject, device_type
         self._by_kind: dict[tuple[str, str], list[Evidence]] = defaultdict(list)
         breached: dict[str, set[str]] = defaultdict(set)
-        for entry, shipped in stored:
+        for entry, origin in stored:
             if entry.environment.arch == place.arch and not self._staleness(entry):
                 remoteness = 2 * (entry.environment.model != place.model)
-                self._by_kind[entry.impl, entry.kind].append(Evidence(entry, remoteness, shipped, entry.timing))
+                self._by_kind[entry.impl, entry.kind].append(Evidence(entry, remoteness, origin, entry.timing))
                 if entry.breach:
                     breached[entry.impl].add(entry.kind)
         self._breached = {impl: sorted(kinds) for impl, kinds in breached.items()}
 
     def at(self, case: Case | None, planned: Planned | None, found: list[Stored]) -> list[Json]:
-        """Local results come before shipped ones. A stale one is left out once it has been measured again."""
+        """Results keep the order of their stores, local first. A stale one is left out once it has been measured again."""
         timed = any(each.entry.timing for each in found)
         call = Call(self._subject.spec, case) if self._subject and case and timed else None
         results = [self._recorded(each, call, bool(planned and planned.timed)) for each in found]
@@ -61,7 +62,7 @@ class Results:
         return self._subject.staleness(entry) if self._subject else None
 
     def _missing(self, impl: Implementation, case: Case) -> Json:
-        if impl.manifest and self._device_type not in impl.manifest.devices:
+        if impl.manifest and not isinstance(impl, PlainTorch) and self._device_type not in impl.manifest.devices:
             reason = f"needs {' or '.join(impl.manifest.devices)} tensors"
         else:
             reason = "; ".join(refusal.reason for refusal in impl.limit_refusals(case))
@@ -70,7 +71,7 @@ class Results:
     def _recorded(self, stored: Stored, call: Call | None, should_be_timed: bool) -> Json:
         entry = stored.entry
         library = f", library {entry.library}" if entry.library else ""
-        source = f"{'shipped' if stored.shipped else 'local'}, torch {entry.environment.torch}{library}"
+        source = f"{stored.origin}, torch {entry.environment.torch}{library}"
         result: Json = {"impl": entry.impl, "source": source}
         if stale := self._staleness(entry):
             return result | {"state": "stale", "reason": stale}

@@ -23,7 +23,7 @@ Key = tuple[str, tuple[tuple[str, int], ...]]
 
 @collection_paused()
 def survey(names: Sequence[str], stores: Sequence[Store]) -> Json:
-    stored = {name: [Stored(e, store.read_only) for store in stores for e in store.entries(name)] for name in names}
+    stored = {name: [Stored(e, store.origin) for store in stores for e in store.entries(name)] for name in names}
     places = {each.entry.environment.model: each.entry.environment for found in stored.values() for each in found}
     devices = sorted(places.values(), key=lambda place: (place.device == "cpu", place.model))
     devices = devices or [environment_of(default_device())]

@@ -67,7 +67,7 @@ def _readme(path: Path, matrix: Matrix) -> bytes:
 def _page(matrix: Matrix) -> str:
     parts = [
         "# Support",
-        "`popcorn matrix --write .` generates this page from the backends' manifests and the fresh shipped GPU records.\n"
+        "`popcorn matrix --write .` generates this page from the manifests and the fresh shipped GPU records.\n"
         "`popcorn view` [shows each case](explorer.md).",
         _counts(matrix),
         "## By op",
