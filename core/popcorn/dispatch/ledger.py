@@ -1,4 +1,4 @@
-"""One op's evidence, local over shipped, kept in step with the folders that hold it."""
+"""One op's evidence, local over pulled and shipped, kept in step with the folders that hold it."""
 
 import os
 import statistics
@@ -14,6 +14,7 @@ from popcorn.evidence import store
 from popcorn.evidence.cache import Entry, summarise
 from popcorn.evidence.environment import Environment
 from popcorn.evidence.record import Record, Timing
+from popcorn.evidence.store import Origin
 
 _FEWEST_FOR_A_MEDIAN = 5
 _HOST_NOISE = 4.0
@@ -27,8 +28,13 @@ class Evidence(NamedTuple):
 
     entry: Entry
     remoteness: int
-    shipped: bool
+    origin: Origin
     steady: Timing | None
+
+    @property
+    def shipped(self) -> bool:
+        """Pulled evidence ranks with the shipped, so that a pass in one cannot hide a failure in the other."""
+        return self.origin != "local"
 
     @property
     def precedence(self) -> tuple[int, bool]:
@@ -41,18 +47,14 @@ class Ledger:
         self._lock = threading.RLock()
         self._stamp: object = None
         self._unsaved: list[Record] = []
-        self._by_impl: dict[tuple[str, str], list[tuple[Entry, bool]]] | None = None
+        self._by_impl: dict[tuple[str, str], list[tuple[Entry, Origin]]] | None = None
         self._fresh: dict[tuple[str, Environment], list[Evidence]] = {}
 
     def moved(self) -> bool:
         """Whether the folders, or the variables that choose them, changed since the last look."""
         root = store.local_root()
-        try:
-            state = os.stat(os.path.join(root, "records", self._subject.spec.name))
-            written: object = (state.st_mtime_ns, state.st_size, state.st_ino)
-        except OSError:
-            written = None
-        stamp = (root, written, store.switched_on("POPCORN_SKIP_REPORTS"))
+        written, pulled = _state(root, "records", self._subject.spec.name), _state(root, store.PULL_FILE)
+        stamp = (root, written, pulled, store.switched_on("POPCORN_SKIP_REPORTS"))
         with self._lock:
             changed, self._stamp = stamp != self._stamp, stamp
             if changed:
@@ -86,25 +88,33 @@ class Ledger:
             if (name, place) not in self._fresh:
                 library = self._subject.named(name).library
                 stored = self._loaded().get((name, place.arch), ())
-                fresh = [(entry, shipped) for entry, shipped in stored if self._subject.staleness(entry) is None]
+                fresh = [(entry, origin) for entry, origin in stored if self._subject.staleness(entry) is None]
                 self._fresh[name, place] = [
-                    Evidence(entry, _remoteness(entry, place, library), shipped, steady)
-                    for (entry, shipped), steady in zip(fresh, _steadied(fresh), strict=True)
+                    Evidence(entry, _remoteness(entry, place, library), origin, steady)
+                    for (entry, origin), steady in zip(fresh, _steadied(fresh), strict=True)
                 ]
             return self._fresh[name, place]
 
-    def _loaded(self) -> dict[tuple[str, str], list[tuple[Entry, bool]]]:
+    def _loaded(self) -> dict[tuple[str, str], list[tuple[Entry, Origin]]]:
         with self._lock:
             if self._by_impl is not None:
                 return self._by_impl
             stores = store.all_stores()
-            entries = [(entry, False) for entry in summarise(self._unsaved)]
-            entries += [(entry, each.read_only) for each in stores for entry in each.entries(self._subject.spec.name)]
+            entries: list[tuple[Entry, Origin]] = [(entry, "local") for entry in summarise(self._unsaved)]
+            entries += [(entry, each.origin) for each in stores for entry in each.entries(self._subject.spec.name)]
             loaded = self._by_impl = defaultdict(list)
-            for entry, shipped in entries:
-                loaded[entry.impl, entry.environment.arch].append((entry, shipped))
+            for entry, origin in entries:
+                loaded[entry.impl, entry.environment.arch].append((entry, origin))
         warn_once(CacheWarning, *(problem for each in stores for problem in each.problems))
         return loaded
+
+
+def _state(*parts: str) -> tuple[int, int, int] | None:
+    try:
+        state = os.stat(os.path.join(*parts))
+    except OSError:
+        return None
+    return state.st_mtime_ns, state.st_size, state.st_ino
 
 
 def _remoteness(entry: Entry, place: Environment, library: str) -> int:
@@ -113,13 +123,13 @@ def _remoteness(entry: Entry, place: Environment, library: str) -> int:
     return 2 * (there.model != place.model) + other_versions
 
 
-def _steadied(stored: list[tuple[Entry, bool]]) -> list[Timing | None]:
+def _steadied(stored: list[tuple[Entry, Origin]]) -> list[Timing | None]:
     """Launching GPU work costs the host about the same at any size, so the median over sizes is the better figure.
 
     A time far from that median, or of a call that waits for the GPU, does depend on its size and is kept.
     """
     hosts = defaultdict(list)
-    groups = [(entry.environment, entry.library, entry.kind, shipped) for entry, shipped in stored]
+    groups = [(entry.environment, entry.library, entry.kind, origin) for entry, origin in stored]
     for group, (entry, _) in zip(groups, stored, strict=True):
         if entry.timing and entry.timing.busy_us not in (None, entry.timing.host_us):
             hosts[group].append(entry.timing.host_us)

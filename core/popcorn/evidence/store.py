@@ -2,24 +2,32 @@
 
 import contextlib
 import importlib.util
+import json
 import os
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from popcorn.errors import StoreError
 from popcorn.evidence import cache
 from popcorn.evidence.files import write_atomically
-from popcorn.evidence.record import Record, distinct
+from popcorn.evidence.record import FORMAT_VERSION, Record, distinct
+
+Origin = Literal["local", "pulled", "shipped"]
+# Under the local cache. Rewriting this one file is what puts a pull into use.
+PULL_FILE = os.path.join("pulled", "current.json")
 
 
 class Store:
     """Reading never raises: what could not be used is described in `problems`."""
 
-    def __init__(self, root: Path, read_only: bool = False) -> None:
+    def __init__(self, root: Path, read_only: bool = False, origin: Origin = "local") -> None:
         self.root = root
         self.read_only = read_only
+        self.origin = origin
         self.problems: list[str] = []
 
     def records_folder(self, op: str) -> Path:
@@ -153,9 +161,46 @@ def local_store() -> Store:
 
 def shipped_store() -> Store | None:
     found = None if switched_on("POPCORN_SKIP_REPORTS") else importlib.util.find_spec("popcorn.reports")
-    return Store(Path(found.origin).parent, read_only=True) if found and found.origin else None
+    return Store(Path(found.origin).parent, read_only=True, origin="shipped") if found and found.origin else None
+
+
+class Pull(NamedTuple):
+    """What `popcorn pull` last fetched. `folder` lies beside PULL_FILE, and `digest` is of everything in it."""
+
+    repo: str
+    revision: str
+    folder: str
+    digest: str
+    format: int = FORMAT_VERSION
+
+
+def last_pull() -> Pull | None:
+    path = Path(local_root(), PULL_FILE)
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["format"] > FORMAT_VERSION:
+            raise StoreError(f"{path} has the newer format {fields['format']}: upgrade popcorn-dispatch")
+        pull = Pull(**fields)
+        if not re.fullmatch("[0-9a-f]{32}", pull.folder) or not path.with_name(pull.folder).is_dir():
+            raise ValueError(pull.folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise StoreError(f"{path} is damaged or cannot be read: run `popcorn pull` again") from error
+    return pull
+
+
+def pulled_store() -> Store | None:
+    store = Store(Path(local_root(), PULL_FILE).parent, read_only=True, origin="pulled")
+    try:
+        if (pull := last_pull()) is None:
+            return None
+        store.root /= pull.folder
+    except StoreError as error:
+        store.problems.append(str(error))
+    return store
 
 
 def all_stores() -> list[Store]:
-    """Local first: its evidence overlays the shipped."""
-    return [store for store in (local_store(), shipped_store()) if store is not None]
+    """Local first: its evidence overlays the others'."""
+    return [store for store in (local_store(), pulled_store(), shipped_store()) if store is not None]

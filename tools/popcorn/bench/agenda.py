@@ -12,7 +12,7 @@ from popcorn import DeclarationError, Op
 from popcorn.bench.cluster.shards import Shard
 from popcorn.bench.lookup import unknown
 from popcorn.bench.terminal import CommandError, Exit, say
-from popcorn.declare.case import dtype_named
+from popcorn.declare.case import Case, dtype_named
 from popcorn.declare.plan import Planned, plan
 from popcorn.dispatch.backends import manifests
 from popcorn.dispatch.implementation import Implementation
@@ -135,7 +135,7 @@ def jobs(
         for index, step in enumerate(whole[op.name]):
             if (op.name, index) not in mine:
                 continue
-            planned = step.planned
+            planned, memory = step.planned, None
             for impl in _lacking(op, chosen[op.name], planned, have, REFERENCE in backends):
                 slow = bool(impl.manifest and impl.manifest.slow_to_compile)
                 first = index in opening and (planned.timed or impl.name in opening[index])
@@ -143,7 +143,8 @@ def jobs(
                 rank = -1 if first else 2 * planned.tier + late * (1 if planned.timed else 3)
                 key = (op.name, rank, late and (impl.name, planned.timed), planned.tier, step.group)
                 job = grouped.setdefault(key, Job((rank, planned.tier, step.place)))
-                job.tasks.append(Task(op.name, impl.name, planned, _memory(op, impl, planned)))
+                memory = memory or _memory(op, planned.case)
+                job.tasks.append(Task(op.name, impl.name, planned, memory[impl.name == REFERENCE]))
     return sorted(grouped.values(), key=lambda job: job.priority)
 
 
@@ -201,12 +202,12 @@ def _settles(entry: Entry, planned: Planned) -> bool:
     )
 
 
-def _memory(op: Op, impl: Implementation, planned: Planned) -> int:
-    """Inputs, their guarded copies, results and temporaries, plus the judge's float64 work on a sample."""
-    case = planned.case
+def _memory(op: Op, case: Case) -> tuple[int, int]:
+    """For a kernel and for the reference: inputs, guarded copies, results, temporaries and the judge's float64 work."""
     counts = op.spec.element_counts(case)
     size = dtype_named(next(iter(case.dtypes.values()))).itemsize
-    copies = (3 if impl.name != REFERENCE else 6) * (2 if case.grad else 1)
+    copies = sum(counts) * size * (6 if case.grad else 3)
     sampled = sum(min(count, WHOLE_LIMIT) for count in counts)
     whole = sum(count for count, p in zip(counts, op.spec.present(case), strict=False) if not op.spec.has_length(p))
-    return sum(counts) * size * copies + 64 * sampled + 32 * whole
+    judging = 64 * sampled + 32 * whole
+    return copies + judging, 2 * copies + judging

@@ -43,7 +43,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--check", action="store_true", help="only verify DIR (default: the shipped evidence)")
     sub.add_argument("--prune", action="store_true", help="leave stale records out of the result")
 
-    command("export", reports.export, "print the fresh records, shipped and local, as JSON Lines", ops=True)
+    command("export", reports.export, "print the fresh records, local, pulled and shipped, as JSON Lines", ops=True)
     command("info", reports.info, "show versions, backends and evidence coverage", device=True)
     command("list", reports.list_ops, "list the ops", ops=True)
     command("winners", choices.winners, "show which implementation wins at each timed size", ops=True, device=True)

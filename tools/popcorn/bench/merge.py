@@ -18,16 +18,16 @@ DISAGREEMENT = 1.25
 
 
 def run(args: argparse.Namespace) -> Exit:
-    sources = [_existing(folder) for folder in args.folders]
+    sources = [existing(folder) for folder in args.folders]
     if args.check:
-        stores = [*sources, *([_existing(args.out)] if args.out else [])] or [_shipped()]
+        stores = [*sources, *([existing(args.out)] if args.out else [])] or [_shipped()]
         return min((code for store in stores if (code := check(store))), default=Exit.OK)
     if not sources:
         raise CommandError("merge needs at least one folder of results, or --check")
     return merge(sources, Store(args.out) if args.out else local_store(), args.prune)
 
 
-def _existing(folder: Path) -> Store:
+def existing(folder: Path) -> Store:
     store = Store(folder, read_only=True)
     if not store.ops():
         state = "holds no records (expected records/<op>/*.parquet)" if folder.is_dir() else "is not a folder"

@@ -1,6 +1,7 @@
 """The commands that only read: `export`, `info` and `list`."""
 
 import argparse
+import contextlib
 import json
 import math
 import platform
@@ -12,9 +13,10 @@ from popcorn.bench.lookup import device_named, ops_named, split_names, unknown
 from popcorn.bench.merge import staleness
 from popcorn.bench.terminal import Exit, say, show_table
 from popcorn.dispatch import backends
+from popcorn.errors import StoreError
 from popcorn.evidence.environment import TRITON_DISTRIBUTIONS, environment_of, installed_version
 from popcorn.evidence.record import FAILURES, REFERENCE, Record, distinct
-from popcorn.evidence.store import Store, all_stores, local_root, shipped_store
+from popcorn.evidence.store import Store, all_stores, last_pull, local_root, shipped_store
 
 
 def _warn(stores: list[Store]) -> None:
@@ -30,10 +32,10 @@ def export(args: argparse.Namespace) -> Exit:
             raise unknown("op", op, sorted({*stored, *popcorn.KERNELS}))
     for op in split_names(args.ops) or stored:
         by_store = [(store, store.records(op)) for store in stores]
-        shipped = {(r.slot(), r.created_ns) for store, records in by_store if store.read_only for r in records}
+        origins = {(r.slot(), r.created_ns): store.origin for store, records in by_store for r in records}
         for record in _fresh(distinct(record for _, records in by_store for record in records)):
             row = record.to_row() | {"options": record.case.options}
-            row["source"] = "shipped" if (record.slot(), record.created_ns) in shipped else "local"
+            row["source"] = origins[record.slot(), record.created_ns]
             print(json.dumps(_strict_json(row)))
     _warn(stores)
     return Exit.OK
@@ -78,6 +80,10 @@ def info(args: argparse.Namespace) -> Exit:
     say(f"popcorn {popcorn.__version__}, Python {platform.python_version()}, torch {place.torch}, triton {triton}")
     say(f"device: {device} ({place.model}, {place.arch})")
     say(f"local evidence: {local_root()}")
+    # The stores report a damaged one below.
+    with contextlib.suppress(StoreError):
+        if pull := last_pull():
+            say(f"pulled evidence: {pull.repo} at {pull.revision}")
     say(
         f"shipped evidence: {shipped.root if shipped else 'none (not in this build, or POPCORN_SKIP_REPORTS is set)'}\n"
     )

@@ -1,0 +1,1 @@
+"""Shares evidence through a dataset repository on the Hugging Face Hub."""
