@@ -141,7 +141,8 @@ def _products(spec: OpSpec, case: Case) -> list[_Product] | None:
             arguments = draw(spec, case._replace(dtypes=case.dtypes | floats), torch.device("cpu"))
             for name in case.grad:
                 arguments[name].requires_grad_()
-            with torch.enable_grad(), _Recorder() as recorder:
+            recorder = _Recorder()
+            with torch.enable_grad(), recorder:
                 spec.call(spec.reference, arguments)
             return recorder.products
     return None

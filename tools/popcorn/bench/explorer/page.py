@@ -14,12 +14,15 @@ from popcorn.bench.explorer.survey import survey
 from popcorn.bench.lookup import split_names, unknown
 from popcorn.bench.terminal import CommandError, Exit, say
 from popcorn.evidence.files import write_atomically
+from popcorn.evidence.garbage import collection_paused
 from popcorn.evidence.store import all_stores
 
 _SCRIPTS = ("dom", "model", "charts", "regions", "coverage", "views", "app")
 _LICENCES = ("chart.js-LICENSE.md", "kurkle-color-LICENSE.md")
 
 
+# The survey is many small objects, which would set off collections of all that torch has allocated.
+@collection_paused()
 def run(args: argparse.Namespace) -> Exit:
     if args.out.exists() and not args.out.is_file():
         raise CommandError(f"--out {args.out}: expected a file, like explorer.html")

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from popcorn.declare.case import Case
@@ -14,7 +15,7 @@ from popcorn.evidence.cache import Entry
 from popcorn.evidence.cost import cost_us
 from popcorn.evidence.environment import Environment
 from popcorn.evidence.record import FAILURES, REFERENCE
-from popcorn.evidence.store import Origin
+from popcorn.evidence.store import Origin, Store
 
 Json = dict[str, Any]
 _STATUSES = {"fail": "wrong result", "oom": "out of memory", "skip": "skipped"}
@@ -23,6 +24,16 @@ _STATUSES = {"fail": "wrong result", "oom": "out of memory", "skip": "skipped"}
 class Stored(NamedTuple):
     entry: Entry
     origin: Origin
+    stale: str | None
+
+
+def read(name: str, subject: Subject | None, stores: Sequence[Store]) -> list[Stored]:
+    """In the order of the stores, so local first."""
+    return [
+        Stored(entry, store.origin, subject.staleness(entry) if subject else None)
+        for store in stores
+        for entry in store.entries(name)
+    ]
 
 
 class Results:
@@ -33,21 +44,19 @@ class Results:
 
     def __init__(self, subject: Subject | None, stored: list[Stored], place: Environment, device_type: str) -> None:
         self._subject, self._device_type = subject, device_type
-        self._by_kind: dict[tuple[str, str], list[Evidence]] = defaultdict(list)
-        breached: dict[str, set[str]] = defaultdict(set)
-        for entry, origin in stored:
-            if entry.environment.arch == place.arch and not self._staleness(entry):
+        self._evidence: dict[str, list[Evidence]] = defaultdict(list)
+        self._failing: set[tuple[str, str | None]] = set()
+        self._lacks: dict[tuple[str, str, str, bool], str] = {}
+        for entry, origin, stale in stored:
+            if entry.environment.arch == place.arch and not stale:
                 remoteness = 2 * (entry.environment.model != place.model)
-                self._by_kind[entry.impl, entry.kind].append(Evidence(entry, remoteness, origin, entry.timing))
-                if entry.breach:
-                    breached[entry.impl].add(entry.kind)
-        self._breached = {impl: sorted(kinds) for impl, kinds in breached.items()}
+                self._evidence[entry.impl].append(Evidence(entry, remoteness, origin, entry.timing))
+                if entry.status in FAILURES:
+                    self._failing.add((entry.impl, None if entry.breach else entry.kind))
 
     def at(self, case: Case | None, planned: Planned | None, found: list[Stored]) -> list[Json]:
-        """Results keep the order of their stores, local first. A stale one is left out once it has been measured again."""
-        timed = any(each.entry.timing for each in found)
-        call = Call(self._subject.spec, case) if self._subject and case and timed else None
-        results = [self._recorded(each, call, bool(planned and planned.timed)) for each in found]
+        """A stale result is left out once it has been measured again."""
+        results = [self._recorded(each, case, bool(planned and planned.timed)) for each in found]
         fresh = {result["impl"] for result in results if result["state"] != "stale"}
         results = [result for result in results if result["state"] != "stale" or result["impl"] not in fresh]
         if self._subject and planned:
@@ -58,9 +67,6 @@ class Results:
                     results.append(self._missing(impl, planned.case))
         return results
 
-    def _staleness(self, entry: Entry) -> str | None:
-        return self._subject.staleness(entry) if self._subject else None
-
     def _missing(self, impl: Implementation, case: Case) -> Json:
         if impl.manifest and not isinstance(impl, PlainTorch) and self._device_type not in impl.manifest.devices:
             reason = f"needs {' or '.join(impl.manifest.devices)} tensors"
@@ -68,13 +74,13 @@ class Results:
             reason = "; ".join(refusal.reason for refusal in impl.limit_refusals(case))
         return {"impl": impl.name, "state": "unsupported" if reason else "unmeasured", "reason": reason or "no record"}
 
-    def _recorded(self, stored: Stored, call: Call | None, should_be_timed: bool) -> Json:
+    def _recorded(self, stored: Stored, case: Case | None, should_be_timed: bool) -> Json:
         entry = stored.entry
         library = f", library {entry.library}" if entry.library else ""
         source = f"{stored.origin}, torch {entry.environment.torch}{library}"
         result: Json = {"impl": entry.impl, "source": source}
-        if stale := self._staleness(entry):
-            return result | {"state": "stale", "reason": stale}
+        if stored.stale:
+            return result | {"state": "stale", "reason": stored.stale}
         if entry.status != "pass":
             what = "breach of contract" if entry.breach else _STATUSES.get(entry.status, entry.status)
             state = "failed" if entry.status in FAILURES else "unmeasured"
@@ -82,16 +88,21 @@ class Results:
         if not (figures := _figures(entry)):
             lacking = {"state": "unmeasured", "reason": "passed, but is not timed"}
             return result | (lacking if should_be_timed else {"state": "pass"})
-        return result | {"state": "pass", "objection": self._objection(entry, call)} | figures
+        return result | {"state": "pass", "objection": self._objection(entry, case)} | figures
 
-    def _objection(self, entry: Entry, call: Call | None) -> str:
-        if call is None or entry.impl == REFERENCE:
+    def _objection(self, entry: Entry, case: Case | None) -> str:
+        """Without a failure nearby, the answer is the same for every size of one class."""
+        if self._subject is None or case is None or entry.impl == REFERENCE:
             return ""
+        key = (entry.impl, entry.kind, entry.size.shape_class, entry.size.huge)
+        if key in self._lacks and self._failing.isdisjoint([(entry.impl, None), (entry.impl, entry.kind)]):
+            return self._lacks[key]
+        call, evidence = Call(self._subject.spec, case), self._evidence[entry.impl]
         # A case that was read back from its kind lacks the autocast and the switches.
         call.kind = entry.kind
-        kinds = dict.fromkeys([entry.kind, *self._breached.get(entry.impl, ())])
-        evidence = [each for kind in kinds for each in self._by_kind[entry.impl, kind]]
-        return recorded_failure(call, evidence) or admitting_pass(call, evidence)[1]
+        if key not in self._lacks:
+            self._lacks[key] = admitting_pass(call, evidence)[1]
+        return recorded_failure(call, evidence) or self._lacks[key]
 
 
 def _figures(entry: Entry) -> Json:

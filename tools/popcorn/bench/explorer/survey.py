@@ -1,13 +1,13 @@
 """The page's data: for each op and device, every planned or recorded case, with each implementation's result."""
 
 import inspect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import popcorn
 from popcorn import KERNELS, DeclarationError
-from popcorn.bench.explorer.results import Json, Results, Stored
+from popcorn.bench.explorer.results import Json, Results, Stored, read
 from popcorn.bench.kinds import read_kind
 from popcorn.bench.roofline import DEVICE_RATES, Work, best_seen, work_of
 from popcorn.declare.case import Case
@@ -15,19 +15,18 @@ from popcorn.declare.plan import Planned, plan
 from popcorn.dispatch.registry import built_in_modules
 from popcorn.dispatch.subject import Subject
 from popcorn.evidence.environment import Environment, default_device, environment_of
-from popcorn.evidence.garbage import collection_paused
 from popcorn.evidence.store import Store
 
 Key = tuple[str, tuple[tuple[str, int], ...]]
 
 
-@collection_paused()
 def survey(names: Sequence[str], stores: Sequence[Store]) -> Json:
-    stored = {name: [Stored(e, store.origin) for store in stores for e in store.entries(name)] for name in names}
-    places = {each.entry.environment.model: each.entry.environment for found in stored.values() for each in found}
-    devices = sorted(places.values(), key=lambda place: (place.device == "cpu", place.model))
+    surveyed = [_Op(name, stores) for name in names]
+    counts = Counter(each.entry.environment for op in surveyed for each in op.stored)
+    # The page opens on the best measured device.
+    devices = list({place.model: place for place, _ in counts.most_common()}.values())
     devices = devices or [environment_of(default_device())]
-    ops = [_Op(name, stored[name]).describe(devices) for name in names]
+    ops = [op.describe(devices) for op in surveyed]
     return {
         "version": popcorn.__version__,
         "devices": [_device(place, [op["cases"][index] for op in ops]) for index, place in enumerate(devices)],
@@ -50,9 +49,10 @@ def _device(place: Environment, cases_by_op: list[list[Json]]) -> Json:
 class _Op:
     """An op that has records but is not imported has no subject."""
 
-    def __init__(self, name: str, stored: list[Stored]) -> None:
-        self._name, self._stored = name, stored
+    def __init__(self, name: str, stores: Sequence[Store]) -> None:
+        self._name = name
         self._subject: Subject | None = KERNELS[name].subject if name in KERNELS else None
+        self.stored = read(name, self._subject, stores)
         self._note = "" if self._subject else "Not imported, so its records may be stale: pass --import MODULE."
         self._plans: dict[str, dict[Key, Planned]] = {}
 
@@ -82,9 +82,9 @@ class _Op:
     def _cases(self, place: Environment) -> Iterator[Json]:
         device_type = "cpu" if place.device == "cpu" else "cuda"
         planned = self._plan(device_type)
-        results = Results(self._subject, self._stored, place, device_type)
+        results = Results(self._subject, self.stored, place, device_type)
         recorded: dict[Key, list[Stored]] = defaultdict(list, {key: [] for key in planned})
-        for each in self._stored:
+        for each in self.stored:
             if each.entry.environment.model == place.model:
                 recorded[each.entry.kind, tuple(each.entry.dims.items())].append(each)
         for key, found in recorded.items():
