@@ -1,7 +1,7 @@
 """Valid values for the keys and gates of sequence models."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,6 +22,26 @@ class UnitVectors(Domain):
 
     def draw(self, request: Request) -> Tensor:
         return F.normalize(_normal(request), dim=-1).to(request.dtype)
+
+
+@dataclass(frozen=True)
+class Along(Domain):
+    """The `UnitVectors` of the argument `other`, with each feature shrunk, times `sign`. That keeps a state bounded."""
+
+    other: str
+    sign: float = 1.0
+
+    def draw(self, request: Request) -> Tensor:
+        direction = F.normalize(_normal(replace(request, name=self.other)), dim=-1)
+        return (self.sign * direction * _normal(request).sigmoid()).to(request.dtype)
+
+
+@dataclass(frozen=True)
+class PositiveFeatures(Domain):
+    """As the feature map elu + 1 gives, so that a sum of scores can be divided by."""
+
+    def draw(self, request: Request) -> Tensor:
+        return (F.elu(_normal(request)) + 1).to(request.dtype)
 
 
 @dataclass(frozen=True)

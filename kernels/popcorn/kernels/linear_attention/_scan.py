@@ -24,7 +24,10 @@ def no_autocast(like: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 def spans(cu_seqlens: Tensor, total: int) -> list[tuple[int, int]]:
     """Where each packed sequence starts and ends."""
-    edges = cu_seqlens.tolist()
+    return spans_between(cu_seqlens.tolist(), total)
+
+
+def spans_between(edges: list[int], total: int) -> list[tuple[int, int]]:
     if edges[:1] != [0] or edges[-1] != total or edges != sorted(edges):
         raise ArgumentError(f"argument 'cu_seqlens': expected boundaries that rise from 0 to {total}, got {edges}")
     return list(itertools.pairwise(edges))

@@ -85,10 +85,16 @@ def matrix_state(given: Arguments) -> tuple[int, ...]:
 
 
 def stateful(
-    models: Sequence[Dims], inputs: Mapping[str, Domain], gates: Sequence[str] = (), **declaration: Any
+    models: Sequence[Dims],
+    inputs: Mapping[str, Domain],
+    gates: Sequence[str] = (),
+    checks: Mapping[str, Dims | None] = CHECKS,
+    more_uses: Sequence[Use] = (),
+    **declaration: Any,
 ) -> dict[str, Any]:
     """`register_kernel`'s keywords for a state of [heads, key_dim, value_dim]. `declaration` overrides any of them."""
-    sizes = Sizes(models, sequence_lengths, CHECKS, tokens=TIMED_TOKENS, fit=fit_states, uses=state_uses(gates))
+    uses = [*state_uses(gates), *more_uses]
+    sizes = Sizes(models, sequence_lengths, checks, tokens=TIMED_TOKENS, fit=fit_states, uses=uses)
     return {
         "inputs": {"initial_state": Activation(), "cu_seqlens": Boundaries("seq"), **inputs},
         "options": {"softmax_scale": SCALE},

@@ -1,10 +1,9 @@
-from jaxtyping import Float, Int
 from torch import Tensor
 
 from popcorn import register_kernel
 from popcorn.kernels._gates import LogDecay
-from popcorn.kernels.linear_attention._scan import scan
-from popcorn.kernels.linear_attention._stateful import head_dims, results, scale_for, stateful
+from popcorn.kernels.linear_attention._matrix import Edges, Keys, States, Values, outer, read, recur
+from popcorn.kernels.linear_attention._stateful import head_dims, stateful
 
 
 @register_kernel(
@@ -13,23 +12,19 @@ from popcorn.kernels.linear_attention._stateful import head_dims, results, scale
     **stateful([head_dims(4, 256, 512), head_dims(4, 128, 256)], {"g": LogDecay()}, gates=["g"]),
 )
 def gla(
-    q: Float[Tensor, "batch seq heads key_dim"],
-    k: Float[Tensor, "batch seq heads key_dim"],
-    v: Float[Tensor, "batch seq heads value_dim"],
-    g: Float[Tensor, "batch seq heads key_dim"],
+    q: Keys,
+    k: Keys,
+    v: Values,
+    g: Keys,
     softmax_scale: float | None = None,
-    initial_state: Float[Tensor, "states heads key_dim value_dim"] | None = None,
+    initial_state: States | None = None,
     output_final_state: bool = False,
-    cu_seqlens: Int[Tensor, "boundaries"] | None = None,
-) -> (
-    Float[Tensor, "batch seq heads value_dim"]
-    | tuple[Float[Tensor, "batch seq heads value_dim"], Float[Tensor, "states heads key_dim value_dim"]]
-):
+    cu_seqlens: Edges | None = None,
+) -> Values | tuple[Values, States]:
     """Gated linear attention: each key feature has a decay of its own, whose logarithm is `g`."""
 
     def step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-        state = state * g.exp()[..., None] + k[..., None] * v[..., None, :]
-        return (q[..., None, :] @ state).squeeze(-2), state
+        state = state * g.exp()[..., None] + outer(k, v)
+        return read(state, q), state
 
-    output, state = scan(step, (q, k, v, g), (*k.shape[2:], v.shape[3]), initial_state, cu_seqlens)
-    return results(output * scale_for(softmax_scale, q), state, v, output_final_state)
+    return recur(step, (q, k, v, g), softmax_scale, initial_state, output_final_state, cu_seqlens)
