@@ -1,0 +1,5 @@
+import sys
+
+from popcorn.bench.loop.commands import main
+
+sys.exit(main())
