@@ -64,7 +64,7 @@ def requested(ops: Sequence[Op], backends: Sequence[str]) -> dict[str, list[Impl
     def wanted(impl: Implementation) -> bool:
         if backends:
             return impl.name in backends or impl.backend in backends
-        return not getattr(impl.manifest, "on_request", None)
+        return not (impl.manifest and impl.manifest.on_request)
 
     return {op.name: impls for op in ops if (impls := list(filter(wanted, op.subject.implementations.values())))}
 

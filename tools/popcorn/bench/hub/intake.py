@@ -25,7 +25,7 @@ from popcorn.measure.faults import scrub
 # For each op, where each of its files in the repository lies on this machine.
 Files = dict[str, dict[str, Path]]
 
-MOST_OP_BYTES = 2**26
+MOST_OP_BYTES = 2**25
 MOST_UNPACKED_BYTES = 2**30
 _WEIGHING_SECONDS = 300
 _LONGEST_TEXT = 2000

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi, constants, errors, get_session, hf_hub_url
+from huggingface_hub import CommitOperationAdd, HfApi, constants, errors, get_session, get_token, hf_hub_url
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
@@ -119,15 +119,17 @@ class Remote:
             return CommandError(f"{self.repo!r} is not a repository's name: expected ORG/NAME")
         if isinstance(error, errors.GatedRepoError):
             return CommandError(f"{self.repo} is gated: ask for access, then {TOKEN_REMEDY}", Exit.CANNOT_RUN)
-        if isinstance(error, errors.RepositoryNotFoundError):
+        # The Hub answers a stranger's question about a missing repository with 401, as if it were private.
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        if isinstance(error, errors.RepositoryNotFoundError) or (status == 401 and not get_token()):
             return CommandError(
                 f"there is no dataset {self.repo} at {self._api.endpoint}: check --repo. "
                 f"If it is private, {TOKEN_REMEDY}"
             )
         if isinstance(error, errors.RevisionNotFoundError):
             return CommandError(f"{self.repo} has no revision {self.revision!r}: check --revision")
-        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
-            refusal = f"the token was refused for {self.repo} ({error.server_message or error.response.status_code})"
+        if isinstance(error, errors.HfHubHTTPError) and status in (401, 403):
+            refusal = f"the token was refused for {self.repo} ({error.server_message or status})"
             return CommandError(f"{refusal}: {TOKEN_REMEDY}, with one that has access", Exit.CANNOT_RUN)
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:500]
         return CommandError(f"a request to {self._api.endpoint} for {self.repo} failed: {cause}", Exit.CANNOT_RUN)

@@ -25,12 +25,16 @@ def _limit_memory() -> None:
 
 
 def _unpacked_size(path: str) -> int:
+    size = 0
     try:
-        return int(pq.ParquetFile(path, pre_buffer=False).read(use_threads=False).nbytes)
+        for batch in pq.ParquetFile(path, pre_buffer=False).iter_batches(1024, use_threads=False):
+            if (size := size + batch.nbytes) > ROOM_BYTES:
+                break
     except MemoryError:
         return TOO_LARGE
     except Exception:
         return DAMAGED
+    return size
 
 
 if __name__ == "__main__":
