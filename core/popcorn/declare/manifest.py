@@ -66,6 +66,8 @@ class Manifest:
     An `interpretable` backend takes CPU tensors, and only those, under TRITON_INTERPRET=1.
     `fill` measures a `slow_to_compile` backend's rarer cases last.
     `splits` names a mapping from each of its ops to a `Split`. Without it, a compiled backward reruns the forward.
+    `on_request` names a module whose import is slow or patches other libraries. Until something else has imported it,
+    the backend runs only where it is named, or under POPCORN_<NAME>=1.
     """
 
     name: str
@@ -81,3 +83,4 @@ class Manifest:
     interpretable: bool = False
     slow_to_compile: bool = False
     splits: str | None = None
+    on_request: str | None = None

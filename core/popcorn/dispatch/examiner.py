@@ -11,6 +11,7 @@ from popcorn.declare.spec import Arguments
 from popcorn.dispatch.backends import Refusal
 from popcorn.dispatch.implementation import Implementation
 from popcorn.dispatch.ledger import Ledger
+from popcorn.dispatch.on_request import withheld
 from popcorn.dispatch.subject import Subject
 from popcorn.errors import BackendUnavailableError, DispatchError
 from popcorn.evidence.environment import environment_of
@@ -52,7 +53,7 @@ class Examiner:
 
     def lacking(self, backend: str | None, case: Case, device: torch.device, timed: bool) -> list[Implementation]:
         pool = self._subject.implementations.values()
-        wanted = [impl for impl in pool if backend in (None, impl.name) or impl.name == REFERENCE]
+        wanted = [impl for impl in pool if impl.name in (backend, REFERENCE) or not (backend or withheld(impl))]
         takers = [impl for impl in wanted if (timed or impl.name != REFERENCE) and not impl.refusals(case, device)]
         return [impl for impl in takers if not self._has_record(impl, case, device, timed)]
 
@@ -80,7 +81,8 @@ class Examiner:
         self, backend: str | None, case: Case | None, device: torch.device, timed: bool
     ) -> list[Implementation]:
         def refusals(impl: Implementation) -> list[Refusal]:
-            return impl.refusals(case, device) if case else [*filter(None, [impl.machine_refusal(device)])]
+            found = impl.refusals(case, device) if case else [*filter(None, [impl.machine_refusal(device)])]
+            return [*found, Refusal(reason)] if backend is None and (reason := withheld(impl)) else found
 
         subject = self._subject
         pool = [impl for impl in subject.implementations.values() if impl.name != REFERENCE]

@@ -21,6 +21,7 @@ from popcorn.dispatch.implementation import Implementation
 from popcorn.dispatch.ledger import Ledger
 from popcorn.dispatch.notices import warn_once
 from popcorn.dispatch.objective import Aim
+from popcorn.dispatch.on_request import withheld
 from popcorn.dispatch.scope import Scope
 from popcorn.dispatch.settings import settings
 from popcorn.dispatch.subject import Subject
@@ -59,6 +60,7 @@ class Router:
         self.decisions: dict[Any, Callable[..., Any]] = {}
         self.next_look = 0.0
         self._always = (False, False)
+        self._withheld: list[str] = []
         self._generation = 0
         self._lock = threading.RLock()
         self.serial = str(next(_serials))
@@ -66,12 +68,13 @@ class Router:
             settings.routers.add(self)
 
     def look(self) -> None:
-        """Notices records that another process wrote, and changed variables."""
+        """Notices records that another process wrote, changed variables, and the import of an on-request library."""
         settings.look()
         self.next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
         always = (switched_on("POPCORN_VALIDATE"), switched_on("POPCORN_BENCH"))
-        if self.ledger.moved() or always != self._always:
-            self._always = always
+        held = [impl.name for impl in self.subject.implementations.values() if withheld(impl)]
+        if self.ledger.moved() or (always, held) != (self._always, self._withheld):
+            self._always, self._withheld = always, held
             self.forget()
 
     def forget(self) -> None:

@@ -11,6 +11,7 @@ from popcorn.declare.spec import OpSpec
 from popcorn.dispatch.implementation import Implementation
 from popcorn.dispatch.ledger import Evidence, Ledger
 from popcorn.dispatch.objective import Aim
+from popcorn.dispatch.on_request import withheld
 from popcorn.dispatch.subject import size_of
 from popcorn.evidence.cache import Entry
 from popcorn.evidence.cost import cost_us, scaled
@@ -184,6 +185,8 @@ def assess(ledger: Ledger, impl: Implementation, call: Call, device: torch.devic
         return Candidate(impl, timed_by=timed, cost=1.0, expected=timing, unit_us=unit)
     if refusal := impl.machine_refusal(device):
         return Candidate(impl, refusal.reason)
+    if reason := withheld(impl):
+        return Candidate(impl, reason)
     evidence = ledger.fresh(impl.name, place)
     if failure := recorded_failure(call, evidence):
         return Candidate(impl, failure, failed=True)
