@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from popcorn import KERNELS
@@ -102,7 +101,7 @@ def _kernels(step: Step) -> list[dict[str, Any]]:
     times: dict[str, float] = defaultdict(float)
     for event in profiler.events() or ():
         # A named range shows on the GPU's timeline too, and covers the kernels inside it.
-        if not on_gpu or (event.device_type == DeviceType.CUDA and not event.is_user_annotation):
+        if not on_gpu or (event.device_type.name == "CUDA" and not event.is_user_annotation):
             counts[event.name] += 1
             times[event.name] += event.time_range.elapsed_us() if on_gpu else event.self_cpu_time_total
     longest_first = sorted(times, key=lambda name: -times[name])

@@ -119,7 +119,7 @@ def _fastest(op: Op, entries: Iterable[Entry]) -> list[_Point]:
     by_case: dict[tuple[str, str], dict[str, tuple[Entry, Timing]]] = defaultdict(dict)
     for entry in entries:
         if entry.impl in op.subject.implementations and op.subject.staleness(entry) is None:
-            evidence[entry.impl].append(Evidence(entry, 0, False, None))
+            evidence[entry.impl].append(Evidence(entry, 0, "local", None))
             if entry.timing:
                 by_case[entry.kind, str(entry.dims)].setdefault(entry.impl, (entry, entry.timing))
     points = []
