@@ -1,0 +1,81 @@
+from collections.abc import Callable
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from popcorn import Sizes, Use, register_kernel
+from popcorn.declare.spec import Arguments
+from popcorn.kernels.attention._attend import attend
+from popcorn.kernels.attention._declaring import CHECKS, GROUPS, HAS_WIDTH, MODELS, OPTIONS, QKV, ROUNDED, sequences
+
+CACHED_TOKENS = 4096
+DECODING = (1, 16)
+LONGEST_HAZARD = 300
+
+
+def _lengths(tokens: int) -> dict[str, int]:
+    """Few tokens are a decoding step of several sequences, each against its cache."""
+    if tokens <= max(DECODING):
+        return {"batch": tokens, "seq": 1, "kv_seq": CACHED_TOKENS}
+    lengths = sequences(tokens)
+    return lengths | {"kv_seq": lengths["seq"]}
+
+
+def _unequal(queries: float, keys: float) -> Callable[[Arguments], Arguments]:
+    """Each length as a share of the keys'. There is at least one query."""
+
+    def resized(given: Arguments) -> Arguments:
+        length = min(given["k"].shape[1], LONGEST_HAZARD)
+        counts = {"q": max(1, int(length * queries)), "k": int(length * keys), "v": int(length * keys)}
+        places = {name: torch.arange(count, device=given[name].device) for name, count in counts.items()}
+        return {name: given[name].index_select(1, at % given[name].shape[1]) for name, at in places.items()}
+
+    return resized
+
+
+@register_kernel(
+    formula="softmax(softcap * tanh(scale * q k^T / softcap) + mask) v",
+    inputs=QKV,
+    options=OPTIONS,
+    rules=[GROUPS, HAS_WIDTH],
+    # Evidence does not tell lengths apart, so every check that can admit a call tries unequal ones.
+    hard_values={
+        "one query against a cache": _unequal(0, 1),
+        "fewer queries than keys": _unequal(0.7, 1),
+        "more queries than keys": _unequal(1, 0.4),
+        "no keys": _unequal(1, 0),
+    },
+    sizes=Sizes(
+        MODELS,
+        _lengths,
+        {name: dims and {**dims, "kv_seq": dims["seq"]} for name, dims in CHECKS.items()},
+        tokens=(*DECODING, 1024, 16384),
+        uses=[
+            Use({"causal": True}, tokens=(256, 1024, 4096, 16384)),
+            Use({"causal": True}, tokens=DECODING, grad=False),
+            Use({"causal": True, "softmax_scale": 0.125}),
+            Use({"causal": True, "window_size": 1024}, tokens=(16, 16384)),
+            Use({"causal": True, "softmax_scale": 0.125, "window_size": 48}),
+            Use({"causal": True, "softmax_scale": 0.0625, "softcap": 50.0}, tokens=(16, 4096)),
+        ],
+    ),
+    lengths=("batch", "seq", "kv_seq"),
+    rows="batch",
+    slack=ROUNDED,
+)
+def attn(
+    q: Float[Tensor, "batch seq q_heads head_dim"],
+    k: Float[Tensor, "batch kv_seq kv_heads head_dim"],
+    v: Float[Tensor, "batch kv_seq kv_heads head_dim"],
+    causal: bool = False,
+    softmax_scale: float | None = None,
+    window_size: int | None = None,
+    softcap: float | None = None,
+) -> Float[Tensor, "batch seq q_heads head_dim"]:
+    """Softmax attention with grouped heads. The last query stands at the last key, as it does with a KV cache.
+
+    A query sees the `window_size` keys that end at its own position and, unless `causal`, the `window_size - 1` after
+    it. A query that sees no key gives zeros.
+    """
+    return attend(q, k, v, causal, softmax_scale, window_size, softcap)
