@@ -30,7 +30,7 @@ def rwkv7_channel_mixing(
 ) -> tuple[Float[Tensor, "batch seq hidden"], Float[Tensor, "batch hidden"]]:
     """RWKV-7's MLP, where `x_prev` is the token before the first. Also returns the next call's `x_prev`."""
     wide = widened(x)
-    history = torch.cat((x_prev[:, None].to(wide.dtype), wide), 1)
-    mixed = wide + (history[:, :-1] - wide) * x_k
-    key = (mixed.to(x.dtype) @ key_weight.to(x.dtype)).relu()
-    return (key * key) @ value_weight.to(x.dtype), history[:, -1].to(x.dtype, copy=True)
+    previous = torch.cat((x_prev[:, None].to(wide.dtype), wide), 1)[:, :-1]
+    key = ((wide + (previous - wide) * x_k).to(x.dtype) @ key_weight.to(x.dtype)).relu()
+    last = x[:, -1] if x.shape[1] else x_prev
+    return (key * key) @ value_weight.to(x.dtype), last.to(x.dtype, copy=True)
