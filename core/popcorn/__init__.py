@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 __path__ = extend_path(__path__, __name__)
 
 from popcorn.declare.domains import Activation, Boundaries, Domain, Labels, Logits, Mask, Parameter, Projection, Uniform
-from popcorn.declare.manifest import Limit
+from popcorn.declare.manifest import Adapter, Limit, Manifest
 from popcorn.declare.options import Choice, Free, Switch
 from popcorn.declare.spec import Rule, Sizes, Use
 from popcorn.dispatch.explanation import Explanation
@@ -40,6 +40,7 @@ __version__ = "0.1.0"
 __all__ = [
     "KERNELS",
     "Activation",
+    "Adapter",
     "ArgumentError",
     "BackendUnavailableError",
     "BackendVersionError",
@@ -56,6 +57,7 @@ __all__ = [
     "Labels",
     "Limit",
     "Logits",
+    "Manifest",
     "Mask",
     "Op",
     "Parameter",

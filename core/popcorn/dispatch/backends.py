@@ -8,8 +8,10 @@ from typing import NamedTuple
 import torch
 
 from popcorn.declare.manifest import Manifest
+from popcorn.dispatch import plugins
 from popcorn.errors import BackendUnavailableError, BackendVersionError, DispatchError
 from popcorn.evidence.environment import installed_version
+from popcorn.evidence.record import REFERENCE
 from popcorn.evidence.store import switched_on
 
 PACKAGE = "popcorn.backends"
@@ -23,13 +25,22 @@ class Refusal(NamedTuple):
 
 
 @functools.cache
-def manifests() -> dict[str, Manifest]:
+def own_manifests() -> dict[str, Manifest]:
     try:
         folders = importlib.import_module(PACKAGE).__path__
     except ModuleNotFoundError:
         return {}
     names = sorted(module.name for module in pkgutil.iter_modules(folders) if module.ispkg)
     return {name: importlib.import_module(f"{PACKAGE}.{name}").MANIFEST for name in names}
+
+
+@functools.cache
+def plug_ins() -> dict[str, plugins.PlugIn]:
+    return plugins.discover(taken={REFERENCE, *own_manifests()})
+
+
+def manifests() -> dict[str, Manifest]:
+    return own_manifests() | {name: plug_in.manifest for name, plug_in in plug_ins().items()}
 
 
 @functools.cache

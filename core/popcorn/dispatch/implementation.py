@@ -123,24 +123,29 @@ class Adapted(Implementation):
 
     def __init__(self, manifest: Manifest, name: str, entry: str, limits: Sequence[Limit], spec: OpSpec) -> None:
         self.manifest, self.name, self.limits = manifest, name, (*manifest.limits, *limits)
-        self._module, _, self._attribute = f"{backends.PACKAGE}.{manifest.name}.{entry}".partition(":")
+        plug_in = backends.plug_ins().get(manifest.name)
+        self._plug_in = plug_in.package if plug_in else None
+        package = self._plug_in or f"{backends.PACKAGE}.{manifest.name}"
+        self._module, _, self._attribute = f"{package}.{entry}".partition(":")
         self._spec = spec
         self.compiles_reference = entry == manifest.any_op
         self.has_split = manifest.splits is not None and name == manifest.name
-        self._splits = f"{backends.PACKAGE}.{manifest.name}.{manifest.splits}"
+        self._splits = f"{package}.{manifest.splits}"
         self._loaded: Callable[..., Any] | None = None
 
     @functools.cached_property
     def fingerprint(self) -> str:
         from popcorn.evidence.adapter_fingerprint import adapter_fingerprint
 
-        return adapter_fingerprint(f"{self._module}.{self._attribute}")
+        return adapter_fingerprint(f"{self._module}.{self._attribute}", self._plug_in)
 
     @functools.cached_property
     def compiled_fingerprint(self) -> str:
         from popcorn.evidence.adapter_fingerprint import adapter_fingerprint
 
-        return adapter_fingerprint(self._splits.replace(":", ".")) if self.has_split else self.fingerprint
+        return (
+            adapter_fingerprint(self._splits.replace(":", "."), self._plug_in) if self.has_split else self.fingerprint
+        )
 
     @property
     def library(self) -> str:
@@ -199,7 +204,7 @@ def offered(spec: OpSpec, built_in: bool) -> list[Implementation]:
     found = [Implementation(REFERENCE, spec.reference)]
     for manifest in backends.manifests().values():
         for adapter in manifest.adapters:
-            if built_in and adapter.op == spec.name:
+            if adapter.op == spec.name and (built_in or manifest.name in backends.plug_ins()):
                 name = f"{manifest.name}:{adapter.variant}" if adapter.variant else manifest.name
                 kind = PlainTorch if adapter.plain_torch else Adapted
                 found.append(kind(manifest, name, adapter.entry, adapter.limits, spec))
