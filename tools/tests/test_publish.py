@@ -10,7 +10,6 @@ from popcorn import KERNELS
 from popcorn.bench.hub.privacy import Censor
 from popcorn.evidence.store import Store, local_store, pulled_store
 
-
 pytest_plugins = ["hub_setup"]
 
 

@@ -34,7 +34,7 @@ _MAY_BE_NULL = {"autocast", "first_call_s", "host_us", "host_spread_us", "busy_u
 _MAY_BE_NULL |= {"peak_bytes", "held_bytes"}
 _DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 # `device` and `torch` also make up the name of the file that holds a record.
-_SHAPES = {"impl": r"\w[\w.:-]{0,199}", "device": r"[A-Za-z0-9].{0,99}", "torch": r".{0,99}"}
+_SHAPES = {"impl": r"\w[\w.:-]{0,199}", "device": r"[A-Za-z0-9].{0,99}", "torch": r".{0,99}", "kind": r".*grad"}
 
 
 def download(remote: Remote, listed: Mapping[str, Sequence[RepoFile]], scratch: Path) -> Files:

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Collection
 from pathlib import Path
 
-from huggingface_hub.utils import WeakFileLock
+from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
 from popcorn.bench.hub import intake, pin
 from popcorn.bench.hub.remote import Remote

@@ -11,7 +11,7 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi, constants, errors, get_session, get_token, hf_hub_url
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
 
 from popcorn.bench.terminal import CommandError, Exit
 from popcorn.errors import PopcornError
@@ -21,6 +21,7 @@ MOST_FILE_BYTES = 2**24
 MOST_BYTES = 2**28
 TOKEN_REMEDY = "set HF_TOKEN, or run `hf auth login`"
 _RECORDS = re.compile(r"records/([A-Za-z_]\w{0,99})/\w[\w.+-]{0,254}\.parquet", re.ASCII)
+_BUSY = (408, 429, 500, 502, 503, 504)
 _ATTEMPTS = 3
 _PAUSE_SECONDS = 1.0
 _SILENCE_SECONDS = 120.0
@@ -35,12 +36,12 @@ class Remote:
             self.commit = _commit_id(self._resolve())
 
     def _resolve(self) -> str | None:
-        """The client retries its other requests, but not this one."""
+        """The client does not retry this request."""
         for _ in range(_ATTEMPTS - 1):
             try:
                 return self._api.dataset_info(self.repo, revision=self.revision, expand=["sha"]).sha
             except errors.HfHubHTTPError as error:
-                if error.response.status_code not in (429, 500, 502, 503, 504):
+                if error.response.status_code not in _BUSY:
                     raise
             time.sleep(_PAUSE_SECONDS)
         return self._api.dataset_info(self.repo, revision=self.revision, expand=["sha"]).sha
@@ -79,8 +80,8 @@ class Remote:
         """The client's own download takes any size, unpacks any encoding and checks no hash."""
         url = hf_hub_url(self.repo, file.path, repo_type="dataset", revision=self.commit)
         headers = build_hf_headers() | {"Accept-Encoding": "identity"}
-        content = bytearray()
-        with http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
+        content, timeout = bytearray(), constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with http_stream_backoff("GET", url, headers=headers, timeout=timeout, retry_on_status_codes=_BUSY) as response:
             hf_raise_for_status(response)
             try:
                 for chunk in response.iter_raw():
@@ -102,17 +103,18 @@ class Remote:
 
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:
-        hooks = get_session().event_hooks["request"]
-        hooks.append(_limit_silence)
         try:
-            yield
+            hooks = get_session().event_hooks["request"]
+            hooks.append(_limit_silence)
+            try:
+                yield
+            finally:
+                hooks.remove(_limit_silence)
         except PopcornError:
             raise
         # The client passes on whatever its HTTP library, its uploader or a malformed answer raises.
         except Exception as error:
             raise self._explained(error) from error
-        finally:
-            hooks.remove(_limit_silence)
 
     def _explained(self, error: Exception) -> CommandError:
         if isinstance(error, errors.HFValidationError):
