@@ -20,6 +20,7 @@ ENTRY_POINTS = {
     "softmax": ("quack", "softmax"),
     "cross_entropy": ("quack", "cross_entropy"),
     "rotary_embedding": ("popcorn.backends.quack.positional", "apply_rotary_emb"),
+    "hadamard_transform": ("quack.transform.hadamard", "hadamard_transform"),
 }
 
 

@@ -1,16 +1,52 @@
 """Liger Kernel."""
 
+from popcorn.declare.case import Case
 from popcorn.declare.manifest import (
     FORWARD_ONLY,
     USUAL_FLOATS,
     Adapter,
+    Limit,
     Manifest,
     at_most,
     frozen,
+    multiple_of,
+    option_is,
     same_dtype,
 )
 
 _BLOCK = 65536
+_GRID = 65535
+
+
+def _sections_fit(case: Case) -> bool:
+    match case.options["mrope_section"]:
+        case (int(time), int(height), int(width)):
+            return min(time, height, width) >= 0 and 2 * (time + height + width) == case.dims["head_dim"]
+    return False
+
+
+def _kernel_fits(case: Case) -> bool:
+    padding = case.options["padding"]
+    return isinstance(padding, int) and padding >= 0 and case.dims["seq"] + 2 * padding >= case.dims["kernel_size"]
+
+
+def _planes(case: Case) -> int:
+    return case.dims["batch"] * max(case.dims["channels"], case.dims["out_channels"])
+
+
+_MULTI_TOKEN = (
+    Limit("needs a padded seq of at least kernel_size", _kernel_fits),
+    Limit(f"needs batch * channels <= {_GRID}", lambda case: _planes(case) <= _GRID),
+    Limit("needs under 2^31 scores", lambda case: _planes(case) * case.dims["seq"] ** 2 < 2**31),
+)
+_NEIGHBORHOOD = (
+    same_dtype("q", "k", "v"),
+    # Under 9, its products are too narrow for tl.dot; over 128, its tiles outgrow shared memory.
+    Limit("needs head_dim from 9 to 128", lambda case: 9 <= case.dims["head_dim"] <= 128),
+    Limit(
+        "needs under 2^31 scores", lambda case: case.dims["batch"] * case.dims["heads"] * case.dims["seq"] ** 2 < 2**31
+    ),
+)
 
 MANIFEST = Manifest(
     name="liger",
@@ -29,6 +65,29 @@ MANIFEST = Manifest(
         Adapter("cross_entropy", "loss:cross_entropy"),
         Adapter("linear_cross_entropy", "loss:linear_cross_entropy"),
         Adapter("selective_log_softmax", "loss:selective_log_softmax", (FORWARD_ONLY,)),
+        Adapter("sparsemax", "activation:sparsemax", (at_most("hidden", _BLOCK), option_is("dim", -1))),
+        Adapter("dyt", "norm:dyt"),
+        Adapter("poly_norm", "norm:poly_norm", (at_most("hidden", _BLOCK),)),
+        Adapter("group_norm", "norm:group_norm", (at_most("num_groups", _GRID),)),
+        Adapter("llama4_rope", "positional:llama4_rope", (frozen("freqs"), same_dtype("q", "k"))),
+        Adapter(
+            "qwen2vl_mrope",
+            "positional:qwen2vl_mrope",
+            (frozen("cos", "sin"), Limit("needs three sections that fill half of head_dim", _sections_fit)),
+        ),
+        Adapter("kl_div", "divergence:kl_div", (frozen("target"),)),
+        Adapter("tvd", "divergence:tvd", (frozen("q"),)),
+        Adapter("jsd", "divergence:jsd", (frozen("log_q"),)),
+        Adapter("linear_jsd", "divergence:linear_jsd", (frozen("teacher", "teacher_weight"),)),
+        Adapter(
+            "grpo_offpolicy",
+            "divergence:grpo_offpolicy",
+            (frozen("old_logp", "ref_logp", "advantages"), at_most("response", _GRID)),
+        ),
+        Adapter("multi_token_attention", "attention:multi_token_attention", _MULTI_TOKEN),
+        Adapter("neighborhood_attn", "attention:neighborhood_attn", _NEIGHBORHOOD),
+        Adapter("embedding", "experimental:embedding"),
+        Adapter("int8_int2_matmul", "experimental:int8_int2_matmul", (multiple_of("inner", 128),)),
     ),
     limits=(USUAL_FLOATS,),
     interpretable=True,

@@ -1,4 +1,4 @@
-"""Liger's gates and softmax."""
+"""Liger's gates, softmax and sparsemax."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from liger_kernel.ops.geglu import geglu_backward, geglu_forward
 from liger_kernel.ops.softmax import LigerSoftmaxFunction
+from liger_kernel.ops.sparsemax import LigerSparsemaxFunction
 from liger_kernel.ops.swiglu import swiglu_backward, swiglu_forward
 from torch import Tensor
 
@@ -40,3 +41,8 @@ def geglu(a: Tensor, b: Tensor) -> Any:
 @library_call
 def softmax(x: Tensor) -> Any:
     return first_order(LigerSoftmaxFunction.apply(x))
+
+
+@library_call
+def sparsemax(x: Tensor, dim: int) -> Any:
+    return first_order(LigerSparsemaxFunction.apply(x, dim))

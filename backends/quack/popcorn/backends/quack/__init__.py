@@ -30,6 +30,7 @@ MANIFEST = Manifest(
             "positional:rotary_embedding",
             (frozen("cos", "sin"), multiple_of("head_dim", 8), at_most("head_dim", 512), multiple_of("half", 4)),
         ),
+        Adapter("hadamard_transform", "transform:hadamard_transform", (at_most("hadamard_dim", 32768),)),
     ),
     limits=(USUAL_FLOATS,),
     min_capability=(9, 0),
