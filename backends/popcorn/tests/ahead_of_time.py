@@ -61,6 +61,8 @@ def cases_of(spec, everything):
     if everything:
         return [item.case for item in check_cases(spec, "cuda") if item.thorough]
     model = {name: min(size, 4096) if name != "vocab" else 1001 for name, size in spec.sizes.models[0].items()}
+    # An MLP's weights are drawn here, on a CPU.
+    model = {name: min(size, 256) for name, size in model.items()} if "intermediate" in model else model
     dims = dims_for(spec, 4, model)
     wide = [usual_case(spec, dims | {spec.widths[0]: 40000}, "float32", True)] if len(spec.dims) == 2 else []
     return [usual_case(spec, dims, "bfloat16", True), *wide]

@@ -1,3 +1,20 @@
+"""The ops that have a Triton kernel, and their cases at sizes that the interpreter runs quickly."""
+
 from popcorn.backends.popcorn import MANIFEST
+from popcorn.declare.plan import dims_for
 
 TRITON_OPS = [adapter.op for adapter in MANIFEST.adapters if not adapter.plain_torch]
+
+
+def shortened(spec, case):
+    """The interpreter runs one program at a time, so it gets few rows and few experts."""
+    fixed, tokens = spec.fixed_dims(case.dims), 3 if spec.tokens(case.dims) < 9 else 18 if "seq" in spec.dims else 6
+    if "experts" in fixed:
+        top_k = min(fixed["top_k"], 2)
+        fixed |= {"experts": 3, "top_k": top_k, "intermediate": fixed["intermediate"] % 128}
+        case = case._replace(options={"top_k": top_k})
+    return case._replace(dims=dims_for(spec, tokens, fixed))
+
+
+def distinct(spec, cases):
+    return list({repr(short): short for short in (shortened(spec, case) for case in cases)}.values())

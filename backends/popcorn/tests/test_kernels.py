@@ -2,24 +2,16 @@
 
 import pytest
 import torch
-from offered import TRITON_OPS
+from offered import TRITON_OPS, distinct, shortened
 
 from popcorn import KERNELS, DispatchError
-from popcorn.declare.plan import check_cases, dims_for, usual_case
+from popcorn.declare.plan import check_cases, usual_case
 from popcorn.declare.samples import draw
 from popcorn.measure.judge import judge
 
 
 def verdict_on(op, case, device, thorough):
     return judge(op.spec, op["popcorn"], case, draw(op.spec, case, device), device, thorough)
-
-
-def shortened(spec, case):
-    """The interpreter runs one program at a time, so it gets few rows."""
-    fixed = spec.fixed_dims(case.dims)
-    return case._replace(
-        dims=dims_for(spec, 3 if spec.tokens(case.dims) < 9 else 18 if "seq" in spec.dims else 6, fixed)
-    )
 
 
 @pytest.mark.parametrize("name", TRITON_OPS)
@@ -38,7 +30,7 @@ def test_every_hazard_in_bf16(name, triton_device):
 def test_every_dtype_option_and_width(name, triton_device):
     op = KERNELS[name]
     cases = [item.case for item in check_cases(op.spec, "cpu") if max(item.case.dims.values()) < 100_000]
-    verdicts = [(case, verdict_on(op, shortened(op.spec, case), triton_device, thorough=False)) for case in cases]
+    verdicts = [(case, verdict_on(op, case, triton_device, thorough=False)) for case in distinct(op.spec, cases)]
     assert [f"{case}: {verdict.reason}" for case, verdict in verdicts if verdict.status != "pass"] == []
 
 
@@ -71,3 +63,11 @@ def test_second_order_gradients_are_refused_and_not_dropped(triton_device):
     x = torch.randn(2, 8, device=triton_device, requires_grad=True)
     with pytest.raises(DispatchError, match="backend='torch'"):
         torch.autograd.grad(KERNELS["swiglu"](x, x, backend="popcorn").sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize("seq", [100, 300])
+def test_experts_with_several_tiles_of_rows_and_columns(seq, triton_device):
+    op = KERNELS["momoe"]
+    dims = {"batch": 1, "seq": seq, "hidden": 136, "experts": 3, "intermediate": 130, "top_k": 2}
+    verdict = verdict_on(op, usual_case(op.spec, dims, "bfloat16", True), triton_device, thorough=False)
+    assert verdict.status == "pass", verdict.reason

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from offered import TRITON_OPS
+from offered import TRITON_OPS, distinct
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from popcorn import KERNELS
-from popcorn.declare.plan import check_cases, dims_for, usual_case
+from popcorn.declare.plan import check_cases, usual_case
 from popcorn.declare.samples import draw
 from popcorn.dispatch import boundary
 from popcorn.dispatch.symbolic import SymbolicCall
@@ -44,9 +44,7 @@ def small_cases(op):
         item.case for item in check_cases(op.spec, "cuda") if item.case.grad and max(item.case.dims.values()) < 400
     ]
     by_kind = {op.spec.kind(case): case for case in reversed(cases)}
-    for case in reversed(by_kind.values()):
-        fixed = op.spec.fixed_dims(case.dims)
-        yield case._replace(dims=dims_for(op.spec, 18 if "seq" in case.dims else 6, fixed))
+    return distinct(op.spec, reversed(by_kind.values()))
 
 
 @pytest.mark.parametrize("name", TRITON_OPS)

@@ -10,6 +10,7 @@ _OPS_BY_MODULE = {
     "rotary": ("rope", "rotary_embedding"),
     "loss": ("cross_entropy", "selective_log_softmax"),
     "linear_loss": ("linear_cross_entropy",),
+    "mlp": ("swiglu_mlp", "momoe"),
 }
 
 MANIFEST = Manifest(

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from popcorn.backends.popcorn import glu, linear_loss, loss, norm, rotary, softmax
+from popcorn.backends.popcorn import glu, linear_loss, loss, mlp, norm, rotary, softmax
 from popcorn.backends.popcorn.rows import as_rows
 from popcorn.declare.spec import Arguments
 from popcorn.declare.split import Backward, Names, Split
 from popcorn.kernels._adapting import product_dtype
+from popcorn.kernels.linear._mlp import common_dtype
 
 Results = tuple[Sequence[Tensor], Sequence[Tensor]]
 
@@ -194,6 +195,25 @@ def _linear_loss() -> Split:
     return Split(forward, residuals, lambda needed: (), backward, traceable=True)
 
 
+def _mlp() -> Split:
+    names = ("x", "gate_weight", "up_weight", "down_weight", "router_logits")
+
+    def forward(given: Arguments, needed: Names) -> Results:
+        y, *projections = mlp._forward([given.get(name) for name in names], given.get("top_k", 1))
+        return [y], projections
+
+    def residuals(given: Arguments, needed: Names) -> list[Tensor]:
+        x, dtype = given["x"], common_dtype(*(given[name] for name in names[:4]))
+        shape = (_rows(x) * given.get("top_k", 1), given["down_weight"].shape[1])
+        return [x.new_empty(shape, dtype=dtype) for _ in range(2)]
+
+    def backward(step: Backward) -> dict[str, Any]:
+        saved = (*map(step.arguments.get, names), *step.residuals)
+        return _through(mlp._Mlp, names, step, saved, top_k=step.arguments.get("top_k", 1))
+
+    return Split(forward, residuals, lambda needed: names, backward)
+
+
 SPLITS = {
     "rms_norm": _norm(lambda given: norm.RMS),
     "layer_norm": _norm(lambda given: norm.CENTRED),
@@ -207,4 +227,6 @@ SPLITS = {
     "cross_entropy": _loss("labels", _for_labels),
     "selective_log_softmax": _loss("input_ids", _for_responses),
     "linear_cross_entropy": _linear_loss(),
+    "swiglu_mlp": _mlp(),
+    "momoe": _mlp(),
 }
