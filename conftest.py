@@ -12,7 +12,7 @@ def local_cache(tmp_path, monkeypatch):
     from popcorn.dispatch.settings import settings
 
     monkeypatch.setenv("POPCORN_CACHE_DIR", str(tmp_path / "cache"))
-    for variable in ("VALIDATE", "BENCH", "SKIP_REPORTS", "OBJECTIVE", "FROZEN", "TRACE"):
+    for variable in ("VALIDATE", "BENCH", "SKIP_REPORTS", "OBJECTIVE", "FROZEN", "TRACE", "UNSLOTH"):
         monkeypatch.delenv(f"POPCORN_{variable}", raising=False)
     for name, value in {"process_objective": Objective(), "frozen": None, "traces": (), "_variables": {}}.items():
         monkeypatch.setattr(settings, name, value)

@@ -4,6 +4,7 @@ The kernels run unchanged. Only a GPU shows tensor-core rounding, races, and wha
 """
 
 import ast
+import dataclasses
 import functools
 import types
 
@@ -44,7 +45,11 @@ def _handle(values, dtype):
 
 def _add_bfloat16():
     cast, binary, unary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.unary_op
-    convert, dot = InterpreterBuilder.create_fp_to_fp, InterpreterBuilder.create_dot
+    convert, dot, plain_sum = (
+        InterpreterBuilder.create_fp_to_fp,
+        InterpreterBuilder.create_dot,
+        interpreter.ReduceOps.sum,
+    )
 
     def casting(otherwise):
         def run(self, source, dtype, *rounding):
@@ -70,9 +75,18 @@ def _add_bfloat16():
             left, right = (_handle(_numbers(each), tl.float32) for each in (left, right))
         return dot(self, left, right, *rest)
 
+    def total(self, block):
+        if block.dtype != tl.bfloat16:
+            return plain_sum(self, block)
+        sums = _numbers(block.handle).sum(self.axis, keepdims=self.keep_dims)
+        return self.to_tensor(_handle(sums, tl.bfloat16).data, tl.bfloat16)
+
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_fp_to_fp = casting(cast), casting(convert)
     InterpreterBuilder.binary_op, InterpreterBuilder.unary_op = binary_op, unary_op
-    InterpreterBuilder.create_dot = create_dot
+    InterpreterBuilder.create_dot, interpreter.ReduceOps.sum = create_dot, total
+    InterpreterBuilder.create_fma = lambda self, x, y, z: _handle(
+        _numbers(x) * _numbers(y) + _numbers(z), z.dtype.scalar
+    )
     InterpreterBuilder.get_bf16 = lambda self, value: _handle([value], tl.bfloat16)
 
 
@@ -151,3 +165,6 @@ def complete():
     _count_loops_in_tensors()
     _skip_autotuning()
     _patch_once_a_launch()
+    # Its checks report nothing outside debug mode, and cost several operations for each one on integers.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -154,7 +154,7 @@ class OpSpec:
         return {name: size for name, size in dims.items() if name not in self.lengths}
 
     def tokens(self, dims: Dims) -> int:
-        first = self.tensors[0].pattern
+        first = next(filter(self.has_length, self.tensors), self.tensors[0]).pattern
         return math.prod(dims[name] for name in self.lengths if any(name in axis.needs() for axis in first))
 
     def element_counts(self, case: Case) -> list[int]:

@@ -59,7 +59,7 @@ def _evidence_lines(candidate: Candidate) -> list[str]:
 
 
 def _where(evidence: Evidence) -> str:
-    origin = "shipped" if evidence.shipped else "local"
+    origin: str = evidence.origin
     if evidence.remoteness:
         origin += f", carried over from {evidence.entry.environment}"
     return f"{Case(evidence.entry.dims, {}, {}).size_label()} ({origin})"

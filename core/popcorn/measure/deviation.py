@@ -36,6 +36,10 @@ def accumulator_roundoff(unit: float) -> float:
     return min(unit, roundoff(torch.float32))
 
 
+def summing_error(unit: float) -> float:
+    return 64 * accumulator_roundoff(unit)
+
+
 def budget(unit: float, rows: float, own: Errors | None, slack: float, extreme: bool) -> Errors:
     """A few roundings of size `unit`, or a small multiple of the error that the reference itself has.
 
@@ -43,7 +47,7 @@ def budget(unit: float, rows: float, own: Errors | None, slack: float, extreme: 
     roundings, and most at single elements, so only the whole tensor is held, to a wider budget.
     """
     own = own or Errors(0.0, 0.0, 0.0)
-    summing = 64 * accumulator_roundoff(unit)
+    summing = summing_error(unit)
     if extreme:
         whole = max(4 * unit, 64 * summing, 2 * OWN_ERROR_MULTIPLE * own.whole)
         worst = bias = math.inf

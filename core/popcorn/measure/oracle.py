@@ -86,6 +86,8 @@ class Oracle:
             elif not value.is_floating_point():
                 if not torch.equal(value, truth):
                     raise Mismatch(f"{name} differs from the reference's")
+            elif name in gradients and self._cancels(value, truth, [truths[other] for other in gradients]):
+                continue
             elif not self._within_budget(name, value, truth, name not in gradients, []):
                 yardsticks = yardsticks or [
                     self._evaluate(lambda tensor: tensor, upstream, precise=False),
@@ -99,6 +101,15 @@ class Oracle:
         present = truth if value is None else value
         if present is not None and present.any():
             raise Mismatch(f"{name} is missing" if value is None else f"{name} should be zero")
+
+    def _cancels(self, value: Tensor, truth: Tensor, gradients: Gradients) -> bool:
+        """Softmax over one key has gradients that cancel to exactly zero, which has no size to hold an error to.
+        Such a gradient may keep an accumulator's rounding of the call's other gradients.
+        """
+        if truth.numel() == 0 or truth.any():
+            return False
+        largest = max(float(each.abs().max()) for each in gradients if each is not None and each.numel())
+        return math.isfinite(largest) and float(value.abs().max()) <= deviation.summing_error(self.unit) * largest
 
     def _within_budget(self, name: str, value: Tensor, truth: Tensor, is_output: bool, others: list[Tensor]) -> bool:
         """With `others` (the reference's result, then the nudged truth) the answer is final, and False raises."""
