@@ -11,6 +11,12 @@ from popcorn.evidence.environment import Environment
 from popcorn.evidence.store import shipped_store
 
 GPU = torch.device("cuda", 0)
+# What has been measured in full, and must stay so. docs/support.md shows the rest.
+SWEPT_BACKENDS = ("torch", "inductor", "liger", "popcorn", "quack")
+SWEPT = [
+    *("rms_norm", "add_rms_norm", "layer_norm", "rms_norm_gated", "swiglu", "geglu", "softmax"),
+    *("rope", "rotary_embedding", "cross_entropy", "linear_cross_entropy", "selective_log_softmax"),
+]
 
 
 @pytest.fixture
@@ -34,13 +40,14 @@ def test_the_committed_cache_matches_its_records_and_none_is_stale(capsys):
     assert main(["merge", "--check"]) == 0, capsys.readouterr()
 
 
-@pytest.mark.parametrize("name", KERNELS)
-def test_every_backend_has_a_record_for_every_planned_case(name):
+@pytest.mark.parametrize("name", SWEPT)
+def test_a_swept_backend_has_a_record_for_every_planned_case(name):
     op = KERNELS[name]
     entries = shipped_store().entries(name)
+    swept = [impl for impl in op.subject.implementations.values() if impl.name in SWEPT_BACKENDS]
     have = {(entry.impl, entry.kind, str(entry.dims)) for entry in entries}
     for item in plan(op.spec, "cuda"):
-        takers = [impl.name for impl in op.subject.implementations.values() if not impl.limit_refusals(item.case)]
+        takers = [impl.name for impl in swept if not impl.limit_refusals(item.case)]
         wanted = {
             (impl, op.spec.kind(item.case), str(item.case.dims)) for impl in takers if item.timed or impl != "torch"
         }
@@ -48,7 +55,7 @@ def test_every_backend_has_a_record_for_every_planned_case(name):
     assert {entry.status for entry in entries if entry.impl == "popcorn"} == {"pass"}
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", SWEPT)
 def test_hopper_gets_a_first_party_kernel_for_training_and_ampere_the_reference(name, explain_on):
     explanation = explain_on("sm_90", name, 16000, grad=True)
     assert explanation.backend == "popcorn" and "carried over" in str(explanation)
@@ -62,6 +69,12 @@ def test_decoding_gets_one_too(explain_on):
 def test_a_librarys_recorded_fault_keeps_it_out(explain_on):
     explanation = explain_on("sm_90", "cross_entropy", 8192, True, {"liger-kernel": "0.8.7"})
     assert "a row of -inf" in next(each.objection for each in explanation.candidates if each.impl.name == "liger")
+
+
+def test_an_op_with_no_record_gets_the_reference_whatever_is_installed(explain_on):
+    libraries = {"liger-kernel": "0.8.7", "flash-linear-attention": "0.6.2"}
+    unmeasured = [name for name in KERNELS if not shipped_store().entries(name)]
+    assert [name for name in unmeasured if explain_on("sm_90", name, 1024, True, libraries).backend != "torch"] == []
 
 
 def test_the_shipped_evidence_can_be_ignored(explain_on, monkeypatch):

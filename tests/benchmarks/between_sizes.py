@@ -10,6 +10,7 @@ from popcorn import KERNELS
 from popcorn.declare.plan import dims_for, usual_case
 from popcorn.declare.samples import draw
 from popcorn.evidence.cost import cost_us
+from popcorn.evidence.store import shipped_store
 from popcorn.measure.timer import Step, time_step
 
 TOKENS = (5, 100, 2500, 9000)
@@ -45,7 +46,7 @@ def measure(row, ready):
 
 
 if __name__ == "__main__":
-    rows = [(name, grad) for grad in (True, False) for name in KERNELS]
+    rows = [(name, grad) for grad in (True, False) for name in KERNELS if shipped_store().entries(name)]
     found = compile_together_then_time(rows, prepare, measure)
     for _, calls in found:
         print(*map(json.dumps, calls), sep="\n")
