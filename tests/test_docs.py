@@ -1,0 +1,138 @@
+"""The manual's Python examples run on a CPU, and its command lines are ones that the real parser takes."""
+
+import re
+import runpy
+import tomllib
+from pathlib import Path
+
+import plugging
+import pytest
+import torch
+from pages import Command, Page
+
+from popcorn import KERNELS
+from popcorn.backends.inductor import _lacks_compiler
+from popcorn.bench import cli
+from popcorn.bench.loop import commands as loop
+from popcorn.evidence.store import local_store
+
+# Not resolved: under Bazel it is a link out of the sandbox.
+ROOT = Path(__file__).absolute().parent.parent
+PAGES = {
+    str(path.relative_to(ROOT)): Page(path.read_text(encoding="utf-8"))
+    for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
+
+
+class Parsed(Exception):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def empty_folder_and_no_cpp(tmp_path, monkeypatch):
+    """Building C++ would take minutes, and test_compile.py covers it. Compiled examples still trace both graphs."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
+    _lacks_compiler.cache_clear()
+    torch.manual_seed(0)
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        yield
+    _lacks_compiler.cache_clear()
+
+
+@pytest.fixture
+def complaint(monkeypatch, capsys):
+    """What the parser says against a command, or None. Nothing is run."""
+
+    def stop(modules):
+        raise Parsed
+
+    def complaint(command):
+        with pytest.raises((Parsed, SystemExit)) as ended:
+            {"popcorn.bench": cli, "popcorn.bench.loop": loop}[command.module].main(command.arguments)
+        error = capsys.readouterr().err.partition("error: ")[2].strip()
+        incomplete = command.mentioned and re.search("are required|expected one argument", error)
+        return error if getattr(ended.value, "code", 0) and not incomplete else None
+
+    monkeypatch.setattr(cli, "import_modules", stop)
+    return complaint
+
+
+def run_examples(name, page):
+    for block in page.examples():
+        compile(block.in_place(), name, "exec")
+    # In a file, because an implementation's fingerprint comes from its source.
+    script = Path(f"{Path(name).stem}_page.py").absolute()
+    script.write_text(page.script(), encoding="utf-8")
+    runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if page.examples()])
+def test_the_examples_run(name, monkeypatch):
+    # An op that the page is the first to load is not one that conftest.py restores.
+    for op in (KERNELS[op] for op in KERNELS if f"@{op}.register" in PAGES[name].script()):
+        monkeypatch.setattr(op.subject, "implementations", op.subject.implementations)
+    run_examples(name, PAGES[name])
+
+
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if page.commands()])
+def test_the_command_lines_parse(name, complaint):
+    assert [(command.arguments, error) for command in PAGES[name].commands() if (error := complaint(command))] == []
+
+
+def test_the_plug_in_of_the_guide_works_in_every_command_shown(tmp_path, monkeypatch, capsys):
+    guide = PAGES["CONTRIBUTING.md"]
+    files = {block.text.split()[1]: block.text for block in guide.blocks("python", "toml") if block.text[0] == "#"}
+    project = tomllib.loads(files["pyproject.toml"])["project"]
+    (shown,) = (block.text for block in guide.blocks("sh") if "--backend acme" in block.text)
+    said = {}
+    with plugging.on_path(tmp_path / "site") as site:
+        plugging.install(site, project["name"].replace("-", "_"), project["entry-points"]["popcorn.backends"], files)
+        subject = KERNELS["softmax"].subject
+        monkeypatch.setattr(subject, "implementations", type(subject)(subject.spec).implementations)
+        for _, arguments, _ in Page(f"```sh\n{shown}```").commands():
+            assert cli.main([*arguments, "--device", "cpu", *["--workers", "1"] * (arguments[0] == "fill")]) == 0
+            said[arguments[0]] = capsys.readouterr().out
+    assert re.search(r"acme +1\.0 +ready", said["info"])
+    records = [record for record in local_store().records("softmax") if record.impl == "acme"]
+    assert {record.status for record in records} == {"pass"} and any(record.timing for record in records)
+    assert re.search(r"acme .*\n +passed at .*\(local\)", said["explain"])
+
+
+SAMPLE = """
+```python
+first = 1
+```
+<!-- not run: needs a GPU -->
+```python
+raise SystemExit
+```
+- In a list:
+
+  ```python
+  1 / (first - 1)
+  ```
+"""
+
+
+def test_blocks_share_a_namespace_and_an_error_has_the_pages_line():
+    with pytest.raises(ZeroDivisionError) as raised:
+        run_examples("sample.md", Page(SAMPLE))
+    assert raised.traceback[-1].lineno == SAMPLE.splitlines().index("  1 / (first - 1)")
+    with pytest.raises(SyntaxError):
+        run_examples("sample.md", Page(SAMPLE.replace("raise SystemExit", "raise (")))
+    with pytest.raises(ValueError, match="say why"):
+        Page(SAMPLE.replace("needs a GPU", "")).examples()
+
+
+def test_commands_are_found_and_a_wrong_one_is_caught(complaint):
+    shell = "A=1 popcorn list \\\n  'a b' > out && python -m popcorn.bench.loop status # it's fine\nls popcorn here"
+    assert Page(f"See `popcorn explain` and `popcorn.tune`.\n```sh\n{shell}\n```").commands() == [
+        Command("popcorn.bench", ["list", "a b"], False),
+        Command("popcorn.bench.loop", ["status"], False),
+        Command("popcorn.bench", ["explain"], True),
+    ]
+    wrong = Page("`popcorn fil` `popcorn fill --fast`\n```sh\npopcorn explain\npopcorn fill --limit 0\n```").commands()
+    assert [bool(complaint(command)) for command in wrong] == [True] * 4
+    assert {"README.md", "docs/dispatch.md"} <= {name for name, page in PAGES.items() if page.script()}
