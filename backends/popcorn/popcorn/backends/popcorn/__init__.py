@@ -1,5 +1,6 @@
-"""Popcorn's own Triton kernels."""
+"""Popcorn's own Triton kernels, and its recurrences in plain torch."""
 
+from popcorn.backends.popcorn import chunked
 from popcorn.declare.manifest import USUAL_FLOATS, Adapter, Manifest
 from popcorn.evidence.environment import TRITON_DISTRIBUTIONS
 
@@ -19,7 +20,10 @@ MANIFEST = Manifest(
     versions=">=3.1",
     devices=("cuda",),
     install="pip install triton (a CUDA build of torch brings it)",
-    adapters=tuple(Adapter(op, f"{module}:{op}") for module, ops in _OPS_BY_MODULE.items() for op in ops),
+    adapters=(
+        *(Adapter(op, f"{module}:{op}") for module, ops in _OPS_BY_MODULE.items() for op in ops),
+        *chunked.ADAPTERS,
+    ),
     limits=(USUAL_FLOATS,),
     min_capability=(8, 0),
     interpretable=True,
