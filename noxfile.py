@@ -14,7 +14,7 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
 
 from bazel_setup import bazel, registry_is_reachable
-from environments import BACKENDS, ENVS, ROOT, ensure, project_variables
+from environments import BACKENDS, ENVS, ROOT, bench_environment, bench_variables, ensure, project_variables
 
 # Sessions use the pinned environments under .envs, which Bazel shares.
 nox.options.default_venv_backend = "none"
@@ -107,7 +107,8 @@ def _bench_session(backend: str) -> None:
             session.warn(f"This machine has no CUDA GPU, so {backend} is measured on the CPU.")
         # A kernel that fails is a result, not a failure of the session.
         arguments = ["fill", "--backend", backend, "--out", str(RESULTS / backend), *session.posargs]
-        _popcorn(session, backend, *arguments, codes=(0, 1))
+        session.env.update(bench_variables(backend))
+        _popcorn(session, bench_environment(backend), *arguments, codes=(0, 1))
 
     bench.__doc__ = f"Measures {backend} in its own environment, into results/{backend}. Arguments after -- go to fill."
     nox.session(name=f"bench-{backend}")(bench)

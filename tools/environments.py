@@ -11,6 +11,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 ENVS = ROOT / ".envs"
 BACKENDS = sorted(path.parent.name for path in ROOT.glob("backends/*/requirements.txt"))
+# A lock file's line that starts so pins a wheel to install without its dependencies. To pip, it is a comment.
+NO_DEPS = "# --no-deps "
 _BUILDING: dict[str, threading.Lock] = {}
 
 
@@ -23,12 +25,34 @@ def project_variables() -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(map(str, import_roots()))}
 
 
-def _lock_file(name: str) -> Path:
-    return ROOT / ("backends" if name in BACKENDS else "") / name / "requirements.txt"
+def entries(path: Path) -> list[str]:
+    """The lines of a list that may be absent, without their comments."""
+    lines = path.read_text(encoding="utf-8-sig").splitlines() if path.exists() else []
+    return [line for line in (raw.partition("#")[0].strip() for raw in lines) if line]
+
+
+def bare_pins(path: Path) -> list[str]:
+    return [line.removeprefix(NO_DEPS) for line in path.read_text().splitlines() if line.startswith(NO_DEPS)]
+
+
+def bench_environment(backend: str) -> str:
+    """A backend whose library needs more to run than its tests do has a second lock file, requirements-bench.txt."""
+    return f"{backend}-bench" if lock_file(f"{backend}-bench").exists() else backend
+
+
+def bench_variables(backend: str) -> dict[str, str]:
+    """What a backend's bench.env sets for a process that measures it."""
+    return dict(line.split("=", 1) for line in entries(ROOT / "backends" / backend / "bench.env"))
+
+
+def lock_file(name: str) -> Path:
+    folder = name.removesuffix("-bench")
+    parent = ROOT / "backends" if folder in BACKENDS else ROOT
+    return parent / folder / f"requirements{name.removeprefix(folder)}.txt"
 
 
 def _pins(name: str) -> set[str]:
-    return {line for line in _lock_file(name).read_text().splitlines() if line and not line.startswith("#")}
+    return {*entries(lock_file(name)), *bare_pins(lock_file(name))}
 
 
 def _seed(name: str) -> str | None:
@@ -53,19 +77,25 @@ def _create(folder: Path, seed: str | None) -> None:
         shutil.copytree(ensure(seed).parents[1] / "lib", folder / "lib", copy_function=_link, dirs_exist_ok=True)
 
 
+def _install(python: Path, lock: Path, *arguments: str) -> None:
+    # pip's many notes about its search are shown only if it fails.
+    command = [str(python), "-m", "pip", "install", "-q", "--disable-pip-version-check", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise SystemExit(f"{result.stdout}{result.stderr}pip could not install {lock.relative_to(ROOT)}")
+
+
 def ensure(name: str) -> Path:
     """Returns the Python of `core`, `tests`, `tools` or a backend's environment, built anew if its lock changed."""
-    lock, folder = _lock_file(name), ENVS / name
+    lock, folder = lock_file(name), ENVS / name
     python, stamp = folder / "bin" / "python", folder / "lock.sha256"
     wanted = hashlib.sha256(lock.read_bytes() + bytes(folder)).hexdigest()
     with _BUILDING.setdefault(name, threading.Lock()):
         if not (python.exists() and stamp.exists() and stamp.read_text() == wanted):
             print(f"Setting up {folder.relative_to(ROOT)} from {lock.relative_to(ROOT)}", flush=True)
             _create(folder, _seed(name))
-            # pip's many notes about its search are shown only if it fails.
-            install = [str(python), "-m", "pip", "install", "-q", "--disable-pip-version-check", "-r", str(lock)]
-            result = subprocess.run(install, capture_output=True, text=True, check=False)
-            if result.returncode:
-                raise SystemExit(f"{result.stdout}{result.stderr}pip could not install {lock.relative_to(ROOT)}")
+            _install(python, lock, "-r", str(lock))
+            if bare := bare_pins(lock):
+                _install(python, lock, "--no-deps", *bare)
             stamp.write_text(wanted)
     return python

@@ -6,9 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from environments import ROOT
+from environments import NO_DEPS, ROOT, bare_pins
 
-HEADER = "# Pinned from requirements.in by `nox -s lock`. torch pins its own CUDA libraries.\n"
+HEADER = "# Pinned from {} by `nox -s lock`. torch pins its own CUDA libraries.\n"
 # They differ between torch's builds, so pinning them would tie a lock file to one build.
 _TORCH_CUDA = re.compile(r"cuda-(toolkit|bindings|pathfinder|python|core)$|nvidia-(?!cutlass)")
 
@@ -19,10 +19,11 @@ def lock(source: Path) -> None:
     found = (item["metadata"] for item in report["install"])
     versions = {re.sub(r"[-_.]+", "-", each["name"]).lower(): each["version"].partition("+")[0] for each in found}
     pins = [f"{name}=={version}\n" for name, version in sorted(versions.items()) if not _TORCH_CUDA.match(name)]
-    source.with_suffix(".txt").write_text(HEADER + "".join(pins))
+    pins += [f"{NO_DEPS}{pin}\n" for pin in bare_pins(source)]
+    source.with_suffix(".txt").write_text(HEADER.format(source.name) + "".join(pins))
     print(f"{source.with_suffix('.txt').relative_to(ROOT)}: {len(pins)} pins")
 
 
 if __name__ == "__main__":
-    for path in sorted([*ROOT.glob("*/requirements.in"), *ROOT.glob("backends/*/requirements.in")]):
+    for path in sorted([*ROOT.glob("*/requirements.in"), *ROOT.glob("backends/*/requirements*.in")]):
         lock(path)

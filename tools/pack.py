@@ -13,15 +13,18 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from environments import BACKENDS, ROOT, import_roots
+from environments import BACKENDS, ROOT, bench_environment, bench_variables, entries, import_roots, lock_file
 
 RUNNER = '''\
 """Popcorn's command line, from this folder's packages and the host's torch."""
 
+import os
 import site
 import sys
 from pathlib import Path
 
+for name, value in {variables!r}.items():
+    os.environ.setdefault(name, value)
 host = sys.path[1:]
 del sys.path[:]
 # Unlike PYTHONPATH, this reads the wheels' .pth files.
@@ -34,21 +37,22 @@ sys.exit(main())
 '''
 
 
-def _lines(path: Path) -> list[str]:
-    lines = path.read_text(encoding="utf-8-sig").splitlines() if path.exists() else []
-    return [line for line in (raw.partition("#")[0].strip() for raw in lines) if line]
+def _listed(backend: str) -> list[str]:
+    """The wheels to pack and, marked with "!", the top-level folders of theirs to leave out."""
+    return [*entries(ROOT / "core" / "pack.txt"), *entries(ROOT / "backends" / backend / "pack.txt")]
 
 
 def pins_to_pack(backend: str) -> list[str]:
-    folder = ROOT / "backends" / backend
-    locked = {pin.partition("==")[0]: pin for pin in _lines(folder / "requirements.txt")}
-    names = [*_lines(ROOT / "core" / "pack.txt"), *_lines(folder / "pack.txt")]
+    lock = lock_file(bench_environment(backend))
+    locked = {pin.partition("==")[0]: pin for pin in entries(lock)}
+    names = [name for name in _listed(backend) if not name.startswith("!")]
     if missing := [name for name in names if name not in locked]:
-        raise SystemExit(f"{', '.join(missing)} is in a pack.txt but not in backends/{backend}/requirements.txt")
+        raise SystemExit(f"{', '.join(missing)} is in a pack.txt but not in {lock.relative_to(ROOT)}")
     return [locked[name] for name in names]
 
 
-def _fetch(pins: list[str], python: str, machine: str, site: Path) -> None:
+def _fetch(backend: str, python: str, machine: str, site: Path) -> None:
+    pins, listed = pins_to_pack(backend), _listed(backend)
     platforms = [f"manylinux_2_{minor}_{machine}" for minor in range(17, 35)] + [f"manylinux2014_{machine}"]
     with tempfile.TemporaryDirectory() as wheels:
         command = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--only-binary=:all:", "-d", wheels]
@@ -58,6 +62,8 @@ def _fetch(pins: list[str], python: str, machine: str, site: Path) -> None:
         for wheel in Path(wheels).iterdir():
             with zipfile.ZipFile(wheel) as archive:
                 for member in archive.infolist():
+                    if f"!{member.filename.partition('/')[0]}" in listed:
+                        continue
                     extracted = Path(archive.extract(member, site))
                     if (member.external_attr >> 16) & 0o111:
                         extracted.chmod(0o755)
@@ -81,9 +87,9 @@ def pack(backend: str, python: str, machine: str, out: Path) -> None:
     filters = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 6, "dict_size": 192 << 20}]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, f"popcorn-{backend}")
-        _fetch(pins_to_pack(backend), python, machine, folder / "site")
+        _fetch(backend, python, machine, folder / "site")
         _copy_project(folder / "site")
-        (folder / "run.py").write_text(RUNNER)
+        (folder / "run.py").write_text(RUNNER.format(variables=bench_variables(backend)))
         draft = Path(scratch, "archive")
         with lzma.open(draft, "wb", filters=filters) as stream, tarfile.open(fileobj=stream, mode="w") as archive:
             archive.add(folder, folder.name, filter=_anonymous)
