@@ -74,7 +74,7 @@ def test_the_files_pass_lint(scaffolded, tmp_path):
     if (ROOT / ".mypy_cache").exists():
         shutil.copytree(ROOT / ".mypy_cache", tmp_path / "mypy")
     source = [name for name in written if "/tests/" not in name]
-    options = ["--python-executable", sys.executable, "--cache-dir", tmp_path / "mypy", "--follow-imports", "silent"]
+    options = ["--python-executable", sys.executable, "--cache-dir", tmp_path / "mypy"]
     run(TOOLS, "-m", "mypy", *options, *source, cwd=folder)
 
 
