@@ -9,7 +9,7 @@ __path__ = extend_path(__path__, __name__)
 
 from popcorn.declare.domains import Activation, Boundaries, Domain, Labels, Logits, Mask, Parameter, Projection, Uniform
 from popcorn.declare.manifest import Adapter, Limit, Manifest
-from popcorn.declare.options import Choice, Free, Switch
+from popcorn.declare.options import Choice, Defaulted, Free, Switch
 from popcorn.declare.spec import Rule, Sizes, Use
 from popcorn.dispatch.explanation import Explanation
 from popcorn.dispatch.op import Op
@@ -48,6 +48,7 @@ __all__ = [
     "CacheWarning",
     "Choice",
     "DeclarationError",
+    "Defaulted",
     "DispatchError",
     "Domain",
     "Explanation",

@@ -123,3 +123,18 @@ def test_a_gradient_that_cancels_to_zero_may_keep_only_an_accumulators_rounding(
         return score.softmax(-1) * value
 
     assert verdict_on(one_key, lambda score, value: value + leak * (score - score.detach()), {"n": 9}).status == status
+
+
+def test_one_pass_covers_both_widths_of_boundaries_and_a_defaulted_number_because_the_judge_tries_them():
+    @popcorn.register_kernel(inputs={"edges": Boundaries("n")}, options={"by": popcorn.Defaulted(None, 2.0, 3.0)})
+    def spread(x: Float[Tensor, "n"], edges: Int[Tensor, "count"], by: float | None = None) -> Float[Tensor, "n"]:
+        return x * (by or 0.5) + edges[1]
+
+    case = usual_case(spread.spec, {"n": 9, "count": 3}, "float32", False)
+    other = case._replace(dtypes=case.dtypes | {"edges": "int32"}, options={"by": 2.0})
+    assert spread.spec.kind(case) == spread.spec.kind(other)
+    for finding, wrong in {
+        "by=3.0": lambda x, edges, by: spread.reference(x, edges),
+        "edges in torch.int32": lambda x, edges, by: spread.reference(x, edges * (edges.itemsize // 8), by),
+    }.items():
+        assert finding in judge(spread.spec, wrong, case, draw(spread.spec, case, CPU), CPU, thorough=True).reason

@@ -28,6 +28,11 @@ class Switch:
 
 
 @dataclass(frozen=True)
+class Defaulted(Switch):
+    """A `Free` number for which `off` stands for a value that the op works out. One pass covers both."""
+
+
+@dataclass(frozen=True)
 class Choice:
     """Each value needs its own evidence. The check cases cover `values`; if `closed`, no other is legal."""
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from popcorn.declare.case import Case
-from popcorn.declare.options import Choice, Free, Switch
+from popcorn.declare.options import Choice, Defaulted, Free, Switch
 from popcorn.declare.spec import HUGE, WIDE, Dims, OpSpec, OptionParam, TensorParam, Use
 from popcorn.errors import DeclarationError
 
@@ -175,6 +175,8 @@ def _option_values(spec: OpSpec, option: OptionParam) -> list[Any]:
     match option.role:
         case Free(probe=probe):
             return given or [probe]
+        case Defaulted(off=off):
+            return given or [off]
         case Switch(off=off, on=on):
             return [on, off] if given and given[0] != off else [off, on]
         case Choice(values=values) if given or values:

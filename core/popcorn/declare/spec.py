@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from popcorn.declare.case import Case
-from popcorn.declare.domains import Domain
-from popcorn.declare.options import Choice, Role, Switch
+from popcorn.declare.domains import Boundaries, Domain
+from popcorn.declare.options import Choice, Defaulted, Role, Switch
 from popcorn.declare.shapes import Pattern, shape_of, show
 
 Arguments = dict[str, Any]
@@ -122,11 +122,17 @@ class OpSpec:
     optional_returns: tuple[int, ...] = ()
     positional: tuple[str, ...] = field(init=False)
     keyword_only: tuple[str, ...] = field(init=False)
+    # Boundaries that may be int32 or int64. The judge tries both, so one pass covers both.
+    either_width: tuple[str, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         by_name = tuple(name for name, p in self.signature.parameters.items() if p.kind is p.KEYWORD_ONLY)
         object.__setattr__(self, "keyword_only", by_name)
         object.__setattr__(self, "positional", tuple(name for name in self.signature.parameters if name not in by_name))
+        boundaries = [param for param in self.tensors if isinstance(param.domain, Boundaries)]
+        object.__setattr__(
+            self, "either_width", tuple(p.name for p in boundaries if {"int32", "int64"} <= (p.dtypes or set()))
+        )
 
     def call(self, function: Callable[..., Any], arguments: Arguments) -> Any:
         """Call the reference or an implementation."""
@@ -165,12 +171,17 @@ class OpSpec:
 
     def kind(self, case: Case) -> str:
         """What a pass must share with a call, apart from the class of its shape, to admit it."""
-        parts = [f"{name}:{dtype}" for name, dtype in case.dtypes.items()]
+        parts = [
+            f"{name}:{'int64' if dtype == 'int32' and name in self.either_width else dtype}"
+            for name, dtype in case.dtypes.items()
+        ]
         for option in self.options:
             value = case.options[option.name]
             if isinstance(option.role, Choice):
                 parts.append(f"{option.name}={value!r}")
-            elif isinstance(option.role, Switch) and value != option.role.off:
+            elif (
+                isinstance(option.role, Switch) and not isinstance(option.role, Defaulted) and value != option.role.off
+            ):
                 parts.append(f"{option.name}=on")
         if case.autocast:
             parts.append(f"autocast={case.autocast}")

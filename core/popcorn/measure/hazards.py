@@ -9,7 +9,7 @@ from torch import Tensor
 
 from popcorn.declare.case import Case
 from popcorn.declare.domains import Domain
-from popcorn.declare.options import Choice, Switch
+from popcorn.declare.options import Choice, Defaulted, Switch
 from popcorn.declare.samples import draw_one, resize
 from popcorn.declare.shapes import ROWS, place_of
 from popcorn.declare.spec import Arguments, Dims, OpSpec
@@ -27,6 +27,7 @@ def hazards(spec: OpSpec, case: Case, base: Trial, outputs: int) -> Iterator[Tri
         yield from _incoming_gradients(base, outputs)
     yield from _frozen_inputs(spec, case, base)
     yield from _options(spec, case, base)
+    yield from _other_integers(spec, base)
     yield from _hard_values(spec, base)
     yield from _few_rows(spec, case, base)
     if not spec.follows_autocast:
@@ -121,7 +122,9 @@ def _options(spec: OpSpec, case: Case, base: Trial) -> Iterator[Trial]:
     changed: Arguments = {}
     for option in spec.options:
         role, value = option.role, case.options[option.name]
-        if not isinstance(role, Choice) and not (isinstance(role, Switch) and value == role.off):
+        if isinstance(role, Defaulted):
+            changed[option.name] = role.probe if value == role.off else role.off
+        elif not isinstance(role, Choice) and not (isinstance(role, Switch) and value == role.off):
             # The caller may already use the probe, and then the usual value is the one that is news.
             usual = role.on if isinstance(role, Switch) else option.default
             changed[option.name] = usual if value == role.probe and isinstance(usual, int | float) else role.probe
@@ -134,6 +137,13 @@ def _options(spec: OpSpec, case: Case, base: Trial) -> Iterator[Trial]:
             fresh = draw_one(spec, param, probed, base.device)
             arguments[param.name] = fresh.view(arguments[param.name].shape)
     yield replace(base, name=", ".join(f"{name}={value}" for name, value in changed.items()), arguments=arguments)
+
+
+def _other_integers(spec: OpSpec, base: Trial) -> Iterator[Trial]:
+    for name in spec.either_width:
+        if (tensor := base.arguments[name]) is not None:
+            for dtype in (dtype for dtype in (torch.int32, torch.int64) if dtype != tensor.dtype):
+                yield replace(base, name=f"{name} in {dtype}", arguments=base.arguments | {name: tensor.to(dtype)})
 
 
 def _hard_values(spec: OpSpec, base: Trial) -> Iterator[Trial]:
