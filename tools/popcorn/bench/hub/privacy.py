@@ -7,7 +7,7 @@ import re
 import socket
 from dataclasses import replace
 
-from popcorn.dispatch.backends import manifests
+from popcorn.dispatch.backends import own_manifests
 from popcorn.dispatch.registry import built_in_modules
 from popcorn.evidence.record import REFERENCE, Record
 
@@ -33,7 +33,7 @@ class Censor:
         chosen += [version.partition("+")[2] for version in (record.library, place.torch, place.triton)]
         if record.op not in built_in_modules():
             chosen.append(record.op)
-        if record.impl.partition(":")[0] not in (REFERENCE, *manifests()):
+        if record.impl.partition(":")[0] not in (REFERENCE, *own_manifests()):
             chosen.append(record.impl)
         if any(_PATH.search(text) or self._names.search(text) for text in chosen):
             return None

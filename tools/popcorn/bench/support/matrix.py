@@ -1,4 +1,4 @@
-"""What the manifests offer and the fresh GPU records prove, op by backend."""
+"""What the own_manifests offer and the fresh GPU records prove, op by backend."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from popcorn import Op
 from popcorn.bench.kinds import read_kind
-from popcorn.dispatch.backends import manifests
+from popcorn.dispatch.backends import own_manifests
 from popcorn.evidence.cache import Entry
 from popcorn.evidence.record import FAILURES
 from popcorn.evidence.store import Store
@@ -51,14 +51,16 @@ def build(ops: Sequence[Op], store: Store) -> Matrix:
         ever_run |= {entry.impl.partition(":")[0] for entry in on_gpus}
         fresh = [entry for entry in on_gpus if op.subject.staleness(entry) is None]
         devices |= {entry.environment.model for entry in fresh}
-        owners = {name: impl.backend for name, impl in op.subject.implementations.items() if impl.manifest}
+        owners = {
+            name: impl.backend for name, impl in op.subject.implementations.items() if impl.backend in own_manifests()
+        }
         rows[op.name] = {
             backend: _cell([entry for entry in fresh if owners.get(entry.impl) == backend])
             for backend in owners.values()
         }
-    generic = {name for name, manifest in manifests().items() if manifest.any_op}
-    never_run = manifests().keys() - ever_run
-    backends = sorted(manifests(), key=lambda name: (name in never_run, name in generic, name))
+    generic = {name for name, manifest in own_manifests().items() if manifest.any_op}
+    never_run = own_manifests().keys() - ever_run
+    backends = sorted(own_manifests(), key=lambda name: (name in never_run, name in generic, name))
     return Matrix(rows, backends, generic, never_run, sorted(devices))
 
 
