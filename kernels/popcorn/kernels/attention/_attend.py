@@ -50,9 +50,9 @@ def aligned(tensor: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         return tensor
     *strides, last = tensor.stride()
-    if last == 1 and tensor.storage_offset() % 8 == 0:
-        if tensor.is_contiguous() or all(stride > 0 and stride % 8 == 0 for stride in strides):
-            return tensor
+    whole_rows = tensor.is_contiguous() or all(stride > 0 and stride % 8 == 0 for stride in strides)
+    if whole_rows and last == 1 and tensor.storage_offset() % 8 == 0:
+        return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from popcorn import Activation, Rule, Switch
-from popcorn.declare.spec import Dims
+from popcorn.declare.spec import Arguments, Dims
 
 LONGEST = 2**31 - 1
 # Fused kernels find a row's maximum before they scale it, which is right only for a positive scale.
@@ -37,7 +37,23 @@ class Heads(Activation):
         return apart | {"values of deviation 3": tensor * 3}
 
 
+@dataclass(frozen=True)
+class Reworked(Heads):
+    """Queries or keys that a kernel changes and rounds again, which in half precision moves a score of 300 by 1."""
+
+    def hard_values(self, tensor: Tensor, options: Mapping[str, Any]) -> dict[str, Tensor]:
+        values = super().hard_values(tensor, options)
+        return {name: each for name, each in values.items() if tensor.dtype.itemsize >= 4 or "spread" not in name}
+
+
 QKV = dict.fromkeys("qkv", Heads())
+REWORKED_QKV = QKV | dict.fromkeys("qk", Reworked())
+
+
+def like_q(given: Arguments) -> Tensor:
+    """The `empty_results` of a reference that must keep its loop over blocks when compiled, or hold every score."""
+    empty: Tensor = given["q"].new_empty(given["q"].shape)
+    return empty
 
 
 def heads(q_heads: int, kv_heads: int, head_dim: int) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Attention written out: scores, masks and weighted sums, for tensors of [batch, seq, heads, width]."""
 
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,15 +12,20 @@ from popcorn.kernels.linear_attention._scan import no_autocast
 BLOCK_ELEMENTS = 2**25
 
 
+def shared(tensor: Tensor, heads: int, axis: int = 1) -> Tensor:
+    """One key head for each query head. Neighbouring query heads share theirs."""
+    # As a plain int, the group keeps a compiler from reasoning about a quotient of symbols, which is slow.
+    group = operator.index(heads) // operator.index(tensor.shape[axis])
+    return tensor if group == 1 else tensor.repeat_interleave(group, axis)
+
+
 def products(q: Tensor, k: Tensor) -> Tensor:
-    """[batch, q_heads, queries, keys]. Neighbouring query heads share a key head."""
-    grouped = q.unflatten(2, (k.shape[2], q.shape[2] // k.shape[2]))
-    return torch.einsum("bihgd,bjhd->bhgij", grouped, k).flatten(1, 2)
+    """[batch, q_heads, queries, keys]."""
+    return q.transpose(1, 2) @ shared(k.transpose(1, 2), q.shape[2]).mT
 
 
 def weighted_sum(weights: Tensor, v: Tensor) -> Tensor:
-    grouped = weights.unflatten(1, (v.shape[2], weights.shape[1] // v.shape[2]))
-    return torch.einsum("bhgij,bjhd->bihgd", grouped, v).flatten(2, 3)
+    return (weights @ shared(v.transpose(1, 2), weights.shape[1])).transpose(1, 2)
 
 
 def visible(queries: int, keys: int, device: torch.device, causal: bool = True, window: int | None = None) -> Tensor:
@@ -59,7 +65,7 @@ def in_blocks(
     """Joins `part(start, end)` over an axis of the first input, without autocast.
 
     Each index costs `elements` of scratch. So that all the scores are never held at once, a large call is cut into
-    blocks, which its backward recomputes. A compiler gets one block, since it cannot loop over a length.
+    blocks, which its backward recomputes. A compiler that traces it gets one block, since it cannot loop over a length.
     """
 
     def block(start: int, end: int, *watched: Tensor) -> Tensor:

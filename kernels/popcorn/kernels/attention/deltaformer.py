@@ -5,7 +5,7 @@ from torch import Tensor
 from popcorn import Sizes, Use, register_kernel
 from popcorn.kernels._gates import Fraction
 from popcorn.kernels._precision import widened
-from popcorn.kernels.attention._declaring import HAS_WIDTH, NO_WIDE_ROWS, QKV, sequences
+from popcorn.kernels.attention._declaring import HAS_WIDTH, NO_WIDE_ROWS, QKV, like_q, sequences
 from popcorn.kernels.attention._scores import in_blocks, products, softmax_over, visible, weighted_sum
 from popcorn.kernels.linear_attention._stateful import CHUNKED
 
@@ -35,6 +35,7 @@ from popcorn.kernels.linear_attention._stateful import CHUNKED
     rows="batch",
     follows_autocast=False,
     slack=CHUNKED,
+    empty_results=like_q,
 )
 def deltaformer(
     q: Float[Tensor, "batch seq heads head_dim"],

@@ -4,7 +4,17 @@ from torch import Tensor
 from popcorn import Sizes, Use, register_kernel
 from popcorn.kernels._gates import LogDecay
 from popcorn.kernels._precision import widened
-from popcorn.kernels.attention._declaring import CHECKS, GROUPS, HAS_WIDTH, QKV, ROUNDED, SCALE, heads, sequences
+from popcorn.kernels.attention._declaring import (
+    CHECKS,
+    GROUPS,
+    HAS_WIDTH,
+    QKV,
+    ROUNDED,
+    SCALE,
+    heads,
+    like_q,
+    sequences,
+)
 from popcorn.kernels.attention._scores import forgotten, in_blocks, products, softmax_over, visible, weighted_sum
 from popcorn.kernels.linear_attention._stateful import scale_for
 
@@ -21,6 +31,7 @@ from popcorn.kernels.linear_attention._stateful import scale_for
     rows="batch",
     follows_autocast=False,
     slack=ROUNDED,
+    empty_results=like_q,
 )
 def forgetting_attn(
     q: Float[Tensor, "batch seq q_heads head_dim"],

@@ -7,8 +7,18 @@ from popcorn import Choice, Rule, Sizes, Switch, Use, register_kernel
 from popcorn.kernels._gates import Fraction
 from popcorn.kernels._precision import widened
 from popcorn.kernels.attention._compressed import BLOCK_SIZE, finished_blocks, past_two_blocks
-from popcorn.kernels.attention._declaring import GROUPS, HAS_WIDTH, LONGEST, NO_WIDE_ROWS, QKV, ROUNDED, SCALE, heads
-from popcorn.kernels.attention._scores import in_blocks, products, softmax_over, visible, weighted_sum
+from popcorn.kernels.attention._declaring import (
+    GROUPS,
+    HAS_WIDTH,
+    LONGEST,
+    NO_WIDE_ROWS,
+    REWORKED_QKV,
+    ROUNDED,
+    SCALE,
+    heads,
+    like_q,
+)
+from popcorn.kernels.attention._scores import in_blocks, products, shared, softmax_over, visible, weighted_sum
 from popcorn.kernels.linear_attention._stateful import scale_for
 
 
@@ -31,7 +41,7 @@ def _chosen_blocks(importance: Tensor, own: Tensor, count: int) -> Tensor:
 
 @register_kernel(
     formula="g_cmp * attn(block means) + g_slc * attn(the block_count likeliest blocks) + g_swa * attn(the window)",
-    inputs={**QKV, **dict.fromkeys(("g_cmp", "g_slc", "g_swa"), Fraction())},
+    inputs={**REWORKED_QKV, **dict.fromkeys(("g_cmp", "g_slc", "g_swa"), Fraction())},
     options={
         "block_count": Choice((16, 4)),
         "block_size": BLOCK_SIZE,
@@ -65,6 +75,7 @@ def _chosen_blocks(importance: Tensor, own: Tensor, count: int) -> Tensor:
     rows="batch",
     follows_autocast=False,
     slack=ROUNDED,
+    empty_results=like_q,
 )
 def nsa(
     q: Float[Tensor, "batch seq q_heads head_dim"],
@@ -97,7 +108,7 @@ def nsa(
         finished = finished_blocks(start, end, k_means.shape[1], block_size, q.device)
         weights = softmax_over(products(rounded(queries), rounded(k_means)), finished)
         chosen = _chosen_blocks(weights.unflatten(1, (kv_heads, group)).sum(2), block_of[start:], block_count)
-        selected = chosen[..., block_of].repeat_interleave(group, 1) & visible(end - start, end, q.device)
+        selected = shared(chosen[..., block_of], q.shape[2]) & visible(end - start, end, q.device)
 
         scores = products(queries, k[:, :end])
         branches = [

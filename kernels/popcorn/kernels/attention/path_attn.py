@@ -5,8 +5,25 @@ from torch import Tensor
 from popcorn import Sizes, Uniform, Use, register_kernel
 from popcorn.kernels._gates import LogDecay, UnitVectors
 from popcorn.kernels._precision import widened
-from popcorn.kernels.attention._declaring import CHECKS, GROUPS, HAS_WIDTH, QKV, SCALE, heads, sequences
-from popcorn.kernels.attention._scores import forgotten, in_blocks, products, softmax_over, visible, weighted_sum
+from popcorn.kernels.attention._declaring import (
+    CHECKS,
+    GROUPS,
+    HAS_WIDTH,
+    REWORKED_QKV,
+    SCALE,
+    heads,
+    like_q,
+    sequences,
+)
+from popcorn.kernels.attention._scores import (
+    forgotten,
+    in_blocks,
+    products,
+    shared,
+    softmax_over,
+    visible,
+    weighted_sum,
+)
 from popcorn.kernels.linear_attention._stateful import CHUNKED, scale_for
 
 
@@ -15,12 +32,12 @@ def _reflected_products(q: Tensor, k: Tensor, w: Tensor, beta: Tensor) -> Tensor
     scaled = w * beta[..., None]
     earlier = products(scaled, w).tril(-1)
     taken = torch.linalg.solve_triangular(earlier, products(scaled, k).tril(-1), upper=False, unitriangular=True)
-    return products(q, k) - products(q, w).tril() @ taken.repeat_interleave(q.shape[2] // k.shape[2], 1)
+    return products(q, k) - products(q, w).tril() @ shared(taken, q.shape[2])
 
 
 @register_kernel(
     formula="softmax(scale * (q_i . H_i ... H_(j+1) k_j + g_(j+1) + ... + g_i), for j <= i) v, H = I - beta w w^T",
-    inputs={**QKV, "w": UnitVectors(), "beta": Uniform(0.0, 2.0), "g": LogDecay(memory=2.0)},
+    inputs={**REWORKED_QKV, "w": UnitVectors(), "beta": Uniform(0.0, 2.0), "g": LogDecay(memory=2.0)},
     options={"softmax_scale": SCALE},
     rules=[GROUPS, HAS_WIDTH],
     # FLA's PaTH attention model.
@@ -36,6 +53,7 @@ def _reflected_products(q: Tensor, k: Tensor, w: Tensor, beta: Tensor) -> Tensor
     rows="batch",
     follows_autocast=False,
     slack=CHUNKED,
+    empty_results=like_q,
 )
 def path_attn(
     q: Float[Tensor, "batch seq q_heads head_dim"],

@@ -9,14 +9,14 @@ from popcorn.kernels.attention._declaring import (
     CHECKS,
     GROUPS,
     HAS_WIDTH,
-    QKV,
+    REWORKED_QKV,
     ROUNDED,
     SCALE,
     WINDOW,
     heads,
     sequences,
 )
-from popcorn.kernels.attention._scores import forgotten, in_blocks, masked, products, visible, weighted_sum
+from popcorn.kernels.attention._scores import forgotten, in_blocks, masked, products, shared, visible, weighted_sum
 from popcorn.kernels.linear_attention._stateful import scale_for
 
 # Within a block of queries, every pair of tokens has a decay for each feature.
@@ -38,7 +38,7 @@ def _decayed_products(q: Tensor, k: Tensor, total: Tensor, start: int, end: int)
 
 @register_kernel(
     formula="softmax(scale * q_i . (k_j * exp(g_(j+1) + ... + g_i)) + g_scalar_(j+1) + ... + g_scalar_i, sink_bias) v",
-    inputs={**QKV, "g": LogDecay(), "g_scalar": LogDecay(), "sink_bias": Parameter()},
+    inputs={**REWORKED_QKV, "g": LogDecay(), "g_scalar": LogDecay(), "sink_bias": Parameter()},
     options={"softmax_scale": SCALE, "window_size": WINDOW},
     rules=[GROUPS, HAS_WIDTH],
     # FLA's Wall Transformer.
@@ -71,7 +71,7 @@ def wall_attn(
     """
     dtype, scale = q.dtype, scale_for(softmax_scale, q)
     q, k, v, total = widened(q), widened(k), widened(v), widened(g).cumsum(1)
-    k = k.repeat_interleave(q.shape[2] // k.shape[2], 2)
+    k = shared(k, q.shape[2], axis=2)
 
     def part(start: int, end: int) -> Tensor:
         scores = _decayed_products(q, k, total, start, end) * scale

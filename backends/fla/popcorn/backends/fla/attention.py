@@ -1,14 +1,10 @@
 """FLA's causal softmax attention, and its variants."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from fla.ops.attn.decoding import attn_decoding_one_step
 from fla.ops.attn.parallel import parallel_attn
 from fla.ops.deltaformer.parallel import BLOCK_SIZE_C, ParallelDeltaformerFunction
-from fla.ops.forgetting_attn import parallel_forgetting_attn
 from fla.ops.path_attn import parallel_path_attn
 from fla.ops.wall_attn import parallel_wall_attn
 from popcorn.kernels._adapting import dense, first_order, needs_grad
@@ -21,20 +17,11 @@ def _float(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.float()
 
 
-def _decode(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Any:
-    """The decoding kernel takes the caches packed end to end."""
-    edges = torch.arange(len(k) + 1, device=k.device) * k.shape[1]
-    packed = (tensor.flatten(0, 1)[None] for tensor in (q, k, v))
-    return attn_decoding_one_step(*packed, scale=scale, cu_seqlens=edges).view(q.shape)
-
-
 @attention_call
 def attn(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, softmax_scale: float | None, window_size: int | None, softcap: None
-) -> Any:
+) -> Tensor:
     call = essential(*operands(q, k, v), causal, window_size)
-    if q.shape[1] == 1 and not needs_grad(q, k, v):
-        return _decode(call.q, call.k, call.v, softmax_scale)
 
     def kernel(queries: Tensor) -> Tensor:
         return first_order(parallel_attn(queries, call.k, call.v, scale=softmax_scale, window_size=call.window))
@@ -61,7 +48,9 @@ def attn_varlen(
 
 @attention_call
 def forgetting_attn(q: Tensor, k: Tensor, v: Tensor, g: Tensor, softmax_scale: float | None) -> Tensor:
-    return first_order(parallel_forgetting_attn(q, k, v, g, scale=softmax_scale))
+    # This is `parallel_forgetting_attn`, but the backward reads an unrounded output, which the gate's gradient needs.
+    kept = torch.float32 if needs_grad(g) else None
+    return first_order(parallel_attn(q, k, v, g, scale=softmax_scale, output_dtype=kept)).to(q.dtype)
 
 
 @attention_call

@@ -1,6 +1,5 @@
 """Softmax attention and its variants."""
 
-from popcorn.declare.case import Case
 from popcorn.declare.manifest import Adapter, Limit, at_most, option_is
 from popcorn.kernels._attention_limits import ONE_DTYPE, little_padding
 
@@ -16,15 +15,9 @@ def _tile(dim: str) -> Limit:
     return Limit(f"needs 8 < {dim} <= 256", lambda case: 8 < case.dims[dim] <= 256)
 
 
-def _decodes(case: Case) -> bool:
-    return case.dims["seq"] == 1 and not case.grad
-
-
 _USUAL = (ONE_DTYPE, at_most("head_dim", 256))
 _CAUSAL = (*_USUAL, option_is("causal", True), option_is("softcap", None))
-_LENGTHS = Limit(
-    "needs seq >= kv_seq / 2, or seq = 1 without gradients", lambda case: _decodes(case) or little_padding(case)
-)
+_LENGTHS = Limit("needs seq >= kv_seq / 2", little_padding)
 _SPARSE = (
     ONE_DTYPE,
     _one_of("block_size", _POWERS_OF_TWO),

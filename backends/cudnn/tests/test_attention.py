@@ -1,0 +1,71 @@
+"""cuDNN runs only on a GPU. Here torch's real operator gives shapes, and its CPU attention the meaning of a call."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from judging import assert_passes, small_case
+
+from popcorn import KERNELS, DispatchError
+from popcorn.backends.cudnn import MANIFEST, attention
+from popcorn.declare.samples import draw
+from popcorn.dispatch.backends import install_refusal
+
+CPU = torch.device("cpu")
+SMALL = {"batch": 2, "seq": 24, "kv_seq": 24, "q_heads": 4, "kv_heads": 2, "head_dim": 8}
+CUDNN = KERNELS["attn"].subject.named("cudnn")
+
+
+@pytest.fixture
+def approved(monkeypatch):
+    monkeypatch.setattr(attention, "can_use_cudnn_attention", lambda params: True)
+
+
+def run(device, **changes):
+    given = draw(KERNELS["attn"].spec, small_case("attn", SMALL, **changes), CPU)
+    given |= {name: given[name].to(device).requires_grad_() for name in "qkv"}
+    return given, CUDNN.load()(*given.values())
+
+
+def test_the_pinned_torch_is_supported_and_a_build_without_cudnn_is_named():
+    assert install_refusal(MANIFEST) is None
+    assert MANIFEST.needs["cuda"]() == (None if torch.version.cuda else "needs a build of torch with cuDNN")
+
+
+def test_what_torch_refuses_is_an_error_and_not_another_kernel():
+    with pytest.raises(DispatchError, match="torch refuses cuDNN attention"):
+        run("cpu")
+
+
+def test_the_real_operator_binds_the_arguments_forward_and_backward(approved):
+    given, output = run("meta", causal=True, softmax_scale=0.3)
+    node = output.grad_fn.next_functions[0][0]
+    assert (node.name(), node._saved_is_causal, node._saved_scale) == (
+        "ScaledDotProductCudnnAttentionBackward0",
+        1,
+        0.3,
+    )
+    with pytest.raises(DispatchError, match="second-order"):
+        torch.autograd.grad(output, given["q"], output.detach(), create_graph=True)
+    gradients = torch.autograd.grad(output, [given[name] for name in "qkv"], output.detach())
+    assert [each.shape for each in (output, *gradients)] == [given[name].shape for name in "qqkv"]
+
+
+@pytest.mark.parametrize(("causal", "dtype", "autocast"), [(False, "float32", "bfloat16"), (True, "bfloat16", None)])
+def test_a_mask_that_starts_at_the_first_key_is_moved_to_the_last(causal, dtype, autocast, approved, monkeypatch):
+    def on_the_cpu(q, k, v, bias, compute_log_sumexp, is_causal, scale):
+        assert q.dtype == torch.bfloat16 and all(x.stride(-1) == 1 and x.data_ptr() % 16 == 0 for x in (q, k, v))
+        return (F.scaled_dot_product_attention(q, k, v, bias, is_causal=is_causal, scale=scale, enable_gqa=True),)
+
+    monkeypatch.setattr(attention, "cudnn_attention", on_the_cpu)
+    case = small_case("attn", SMALL, dtype, causal=causal, softmax_scale=0.3)._replace(autocast=autocast)
+    assert_passes("attn", "cudnn", case, CPU, thorough=True)
+
+
+@pytest.mark.parametrize(("seq", "causal", "taken"), [(1, True, 1), (12, True, 1), (11, True, 0), (11, False, 1)])
+def test_it_refuses_a_call_that_would_be_mostly_padding(seq, causal, taken):
+    assert (CUDNN.limit_refusals(small_case("attn", SMALL | {"seq": seq}, causal=causal)) == []) == taken
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_the_kernel_passes():
+    assert_passes("attn", "cudnn", small_case("attn", tokens=300, causal=True), torch.device("cuda", 0), thorough=True)

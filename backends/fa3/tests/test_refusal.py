@@ -1,0 +1,25 @@
+"""FlashAttention-3 is on no package index, so all that can be tested is what a user without it sees."""
+
+import pytest
+import torch
+
+from popcorn import KERNELS, BackendUnavailableError, BackendVersionError
+
+pytestmark = pytest.mark.parametrize("name", ["attn", "attn_varlen"])
+
+
+def call(name, **how):
+    x = torch.ones(1, 4, 2, 8, dtype=torch.bfloat16)
+    arguments = (x, x, x) if name == "attn" else (x[0], x[0], x[0], torch.tensor([0, 4], dtype=torch.int32))
+    return KERNELS[name](*arguments, **how)
+
+
+@pytest.mark.parametrize(
+    ("version", "error", "cause"),
+    [(None, BackendUnavailableError, "which is not installed"), ("2.7.4", BackendVersionError, "2.7.4 is installed")],
+)
+def test_forcing_it_says_how_to_get_it_and_that_it_has_never_run(name, version, error, cause, monkeypatch):
+    monkeypatch.setattr("popcorn.dispatch.backends.library_version", lambda names: version)
+    assert "fa3" not in KERNELS[name].available_backends()
+    with pytest.raises(error, match=f"flash-attn-3.*{cause}: build the hopper folder.*never been run.*popcorn fill"):
+        call(name, backend="fa3")
