@@ -84,8 +84,8 @@ def _attend(state: Tensor, offsets: Tensor, *inputs: Tensor) -> tuple[Tensor, Te
 
 
 _CHECKS = {
-    "aligned": head_dims(2, 64, 32) | {"levels": 11, "batch": 2, "seq": 147},
-    "odd": head_dims(3, 17, 19) | {"levels": 11, "batch": 2, "seq": 83},
+    "aligned": head_dims(2, 64, 32) | {"levels": 10, "batch": 2, "seq": 147},
+    "odd": head_dims(3, 17, 19) | {"levels": 10, "batch": 2, "seq": 83},
     "long": head_dims(1, 128, 64) | {"levels": 15, "batch": 1, "seq": 1100},
 }
 # The defaults of FLA's log-linear Mamba-2.

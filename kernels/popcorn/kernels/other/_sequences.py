@@ -1,8 +1,10 @@
 """What the ops over [batch, seq, ...] tensors share: their sizes, and the cutting of a sequence into chunks."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -22,9 +24,7 @@ TWO_CHUNKS = {"batch": 2, "seq": 83}
 def sequence_sizes(models: Sequence[Dims], checks: Mapping[str, Dims | None], **others: Any) -> Sizes:
     """Checked only at the shapes that `checks` names."""
     dropped = dict.fromkeys(("odd", "long", "broad", "many", "wide", "wide-odd", "widest"))
-    return Sizes(
-        models, checks=dropped | dict(checks), **{"lengths": sequence_lengths, "tokens": TIMED_TOKENS} | others
-    )
+    return replace(Sizes(models, sequence_lengths, dropped | dict(checks), tokens=TIMED_TOKENS), **others)
 
 
 def head_checks(width: str) -> dict[str, Dims | None]:
@@ -39,7 +39,7 @@ def head_checks(width: str) -> dict[str, Dims | None]:
 def in_chunks(x: Tensor, size: int) -> Tensor:
     """[batch, seq, heads, width] as [batch, chunks, size, heads, width], with zeros after the last token."""
     chunks = (x.shape[1] + size - 1) // size
-    return F.pad(x, (0, 0, 0, 0, 0, chunks * size - x.shape[1])).unflatten(1, (chunks, size))
+    return torch.unflatten(F.pad(x, (0, 0, 0, 0, 0, chunks * size - x.shape[1])), 1, (chunks, size))
 
 
 def from_chunks(chunks: Tensor, length: int) -> Tensor:
