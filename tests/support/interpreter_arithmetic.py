@@ -1,24 +1,11 @@
-"""More gaps in Triton's interpreter: sums, fused products and atomics in bfloat16, and the type of a comparison."""
+"""More gaps in Triton's interpreter: atomic additions in bfloat16, and the type of a comparison."""
 
 import functools
 
 import numpy as np
 import triton.language as tl
-from interpreter import _handle, _numbers
 from interpreter import complete as complete_the_rest
-from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
-
-
-def _sum_bfloat16():
-    plain = ReduceOps.sum
-
-    def total(self, tensor):
-        if tensor.dtype != tl.bfloat16:
-            return plain(self, tensor)
-        sums = _numbers(tensor.handle).sum(self.axis, keepdims=self.keep_dims)
-        return self.to_tensor(_handle(sums, tl.bfloat16).data, tl.bfloat16)
-
-    ReduceOps.sum = total
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 
 def _add_bfloat16_atomically():
@@ -55,9 +42,5 @@ def _compare_to_booleans():
 @functools.cache
 def complete():
     complete_the_rest()
-    _sum_bfloat16()
     _add_bfloat16_atomically()
     _compare_to_booleans()
-    InterpreterBuilder.create_fma = lambda self, x, y, z: _handle(
-        _numbers(x) * _numbers(y) + _numbers(z), z.dtype.scalar
-    )

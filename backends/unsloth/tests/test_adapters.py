@@ -1,6 +1,5 @@
 """The adapters on Unsloth's real kernel files. Its package is never initialised: that needs a GPU and gigabytes."""
 
-import importlib
 import importlib.util
 import sys
 from unittest import mock
@@ -45,8 +44,6 @@ def uninitialised(name):
 
 @pytest.fixture
 def device(triton_device):
-    if triton_device.type == "cpu":
-        importlib.import_module("interpreter_arithmetic").complete()
     machine = mock.Mock(DEVICE_TYPE="cuda", DEVICE_TYPE_TORCH="cuda", DEVICE_COUNT=0, is_hip=lambda: False)
     stand_ins = {name: mock.Mock(LlamaRMSNorm=object, MllamaTextRMSNorm=object) for name in UNUSED}
     stand_ins |= {"unsloth.device_type": machine, "unsloth_zoo.utils": mock.Mock(Version=packaging.version.Version)}

@@ -68,5 +68,5 @@ def neighborhood_attn(
     scores = torch.stack([(queries * key).sum(-1, keepdim=True) for key in neighbours(k)])
     outside = torch.stack(neighbours(q.new_ones(1, 1, seq, 1))) == 0
     weights = scores.masked_fill(outside, -torch.inf).softmax(0)
-    first, *others = (weight * value for weight, value in zip(weights, neighbours(v), strict=True))
-    return sum(others, first).to(q.dtype)
+    terms: list[Tensor] = [weight * value for weight, value in zip(weights, neighbours(v), strict=True)]
+    return sum(terms[1:], terms[0]).to(q.dtype)
