@@ -138,3 +138,21 @@ def test_one_pass_covers_both_widths_of_boundaries_and_a_defaulted_number_becaus
         "edges in torch.int32": lambda x, edges, by: spread.reference(x, edges * (edges.itemsize // 8), by),
     }.items():
         assert finding in judge(spread.spec, wrong, case, draw(spread.spec, case, CPU), CPU, thorough=True).reason
+
+
+@pytest.mark.parametrize(
+    ("looks_at", "breach"), [(lambda dy: dy.stride(0) == 0, True), (lambda dy: dy.std() == 0, False)]
+)
+def test_a_wrong_gradient_of_a_sum_is_a_breach_only_if_its_layout_is_the_cause(looks_at, breach):
+    @popcorn.register_kernel()
+    def doubled(x: Float[Tensor, "n"]) -> Float[Tensor, "n"]:
+        return x * 2
+
+    def wrong(x):
+        y = x * 2
+        y.register_hook(lambda dy: dy * (1 + looks_at(dy))) if y.requires_grad else None
+        return y
+
+    case = usual_case(doubled.spec, {"n": 9}, "float32", True)
+    verdict = judge(doubled.spec, wrong, case, draw(doubled.spec, case, CPU), CPU, thorough=True)
+    assert "the incoming gradient of a sum" in verdict.reason and verdict.breach == breach

@@ -91,6 +91,22 @@ class _Hearing:
             except Unjudgeable:
                 # A derived call may lie outside the op's domain. Then it is not a call that users can make.
                 continue
+            except Mismatch as error:
+                only_layout = trial.contract and (trial.context, trial.stage) == (base.context, base.stage)
+                if only_layout and not isinstance(error, Breach):
+                    self._blame_the_values(trial, probe)
+                raise
+
+    def _blame_the_values(self, trial: Trial, probe: Probe) -> None:
+        """Raises if the same numbers fail in a plain call too: that is a numeric failure, and no breach."""
+
+        def upstream(gradient: Tensor, position: int) -> Tensor | None:
+            sent = trial.upstream(gradient, position)
+            return None if sent is None else sent.clone(memory_format=torch.contiguous_format)
+
+        plain = Trial(trial.name, _dense(trial.arguments), self.device, trial.trainable, trial.autocast)
+        self._try(replace(plain, upstream=upstream), probe)
+        self.contract = True
 
     def _small_case(self) -> Case:
         spec, case = self.spec, self.case
