@@ -1,6 +1,5 @@
 """Liger's real kernels and the references hold each other: a pass needs both to be right."""
 
-import importlib
 import types
 
 import pytest
@@ -43,7 +42,6 @@ CALLS = [
 @pytest.fixture
 def device(triton_device, monkeypatch):
     if triton_device.type == "cpu":
-        importlib.import_module("interpreter_arithmetic").complete()
         # The backward of dyt launches one program a multiprocessor, and knows only accelerators.
         monkeypatch.setattr("liger_kernel.ops.dyt.infer_device", lambda: "cuda")
         monkeypatch.setattr(

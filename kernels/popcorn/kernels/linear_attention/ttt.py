@@ -1,4 +1,6 @@
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +27,11 @@ class _Rates(Domain):
         if "states" not in request.dims:
             rates[:, : request.options["mini_batch_size"]] /= 100
         return rates
+
+    def hard_values(self, tensor: Tensor, options: Mapping[str, Any]) -> dict[str, Tensor]:
+        first, rest = tensor.tensor_split([options["mini_batch_size"]], 1)
+        usual = torch.cat((first * 100, rest), 1)
+        return {"the usual rate from a zero state": usual} if options["initial_state"] is None else {}
 
 
 def _state_shape(given: Arguments) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from popcorn.kernels._adapting import refuse_second_order
 _VARIANTS = 64
 
 
-def _room_to_recompile() -> Any:
+def room_to_recompile() -> Any:
     return torch._dynamo.config.patch(recompile_limit=max(_VARIANTS, torch._dynamo.config.recompile_limit))
 
 
@@ -22,12 +22,12 @@ class Compiling(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: Any, *arguments: Any) -> Any:
         ctx.library_backward = function.backward
-        with _room_to_recompile():
+        with room_to_recompile():
             return function.forward(ctx, *arguments)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order()
-        with _room_to_recompile():
+        with room_to_recompile():
             gradients = ctx.library_backward(ctx, upstream.contiguous())
         return None, *(gradients if isinstance(gradients, tuple) else (gradients,))

@@ -9,7 +9,7 @@ from fla.ops.rwkv4 import fused_recurrent_rwkv4
 from fla.ops.rwkv7.fused_addcmul import FusedAddcmulRWKV7Function
 from fla.ops.rwkv7.fused_k_update import KUpdateFunction
 from fla.ops.rwkv7.gate_output_correction import gate_output_correction
-from popcorn.backends.fla.compiling import _room_to_recompile
+from popcorn.backends.fla.compiling import room_to_recompile
 from popcorn.backends.fla.prepared import prepared
 
 
@@ -30,7 +30,7 @@ class _Mix(FusedAddcmulRWKV7Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor | None) -> Any:
-        with _room_to_recompile():
+        with room_to_recompile():
             return FusedAddcmulRWKV7Function.backward(ctx, *upstreams)
 
 
