@@ -21,7 +21,7 @@ def main() -> int:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("Popcorn needs Python 3.11 or later.")
     if task in ("check", "nox"):
-        sessions = ["--stop-on-first-error", "-s", "lint", "build", "test"] if task == "check" else []
+        sessions = ["--stop-on-first-error", "-s", "lint", "build", "cluster", "test"] if task == "check" else []
         return subprocess.call([ensure("tools"), "-m", "nox", *sessions, *rest], cwd=ROOT)
     if task in ("demo", "popcorn"):
         program = [str(ROOT / "tools" / "demo.py")] if task == "demo" else ["-m", "popcorn.bench"]

@@ -28,11 +28,12 @@ def _popcorn(session: nox.Session, environment: str, *args: str | Path, codes: t
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Runs ruff on all code, and mypy on the source."""
+    """Runs ruff on all code, and mypy on the source, and checks that the support matrix is current."""
     tools = ensure("tools")
     session.run(tools, "-m", "ruff", "check", ".")
     session.run(tools, "-m", "ruff", "format", "--check", ".")
     session.run(tools, "-m", "mypy", "--python-executable", ensure("core"), env={"PYTHONPATH": None})
+    _popcorn(session, "core", "matrix", "--check", ROOT)
 
 
 @nox.session
@@ -67,10 +68,17 @@ def _summarise(reports: list[Path]) -> None:
 
 @nox.session
 def build(session: nox.Session) -> None:
-    """Builds the sdist and the wheel into dist/, then tests installs from the wheel and from git."""
+    """Builds the sdist and the wheel into dist/, then tests installs from the wheel and from git, and the scaffolds."""
     shutil.rmtree(ROOT / "dist", ignore_errors=True)
     session.run(ensure("tools"), "-m", "build", "--no-isolation", "--outdir", ROOT / "dist", ROOT, silent=True)
-    session.run(ensure("core"), "-m", "pytest", "-q", "tests/test_install.py", env=project_variables())
+    tests = ("tests/test_install.py", "tests/test_scaffold.py")
+    session.run(ensure("core"), "-m", "pytest", "-q", *tests, env=project_variables())
+
+
+@nox.session
+def cluster(session: nox.Session) -> None:
+    """Tests `submit` on a one-node Slurm, which cannot start in Bazel's sandbox."""
+    session.run(ensure("core"), "-m", "pytest", "-q", "tests/cluster", env=project_variables())
 
 
 @nox.session
@@ -81,13 +89,14 @@ def lock(session: nox.Session) -> None:
 
 @nox.session
 def merge(session: nox.Session) -> None:
-    """Merges results/* into the shipped evidence, drops what is stale, and checks the result."""
+    """Merges results/* into the shipped evidence, drops what is stale, checks it, and rewrites the support matrix."""
     folders = session.posargs or [str(path.parent) for path in sorted(RESULTS.glob("*/records"))]
     if not folders:
         session.log("results/ is empty, so the shipped evidence is only checked")
     else:
         _popcorn(session, "core", "merge", *folders, "--out", SHIPPED, "--prune")
     _popcorn(session, "core", "merge", "--check", SHIPPED)
+    _popcorn(session, "core", "matrix", "--write", ROOT)
 
 
 @nox.session
