@@ -1,6 +1,6 @@
 """What one token does to a state of [key_dim, value_dim], and the annotations that such recurrences share."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -21,6 +21,11 @@ HALF_BETA_USES = (
     Use({"cu_seqlens": True}, ("g",)),
     Use({"output_final_state": True}, ("g",), grad=False),
     Use({"initial_state": True, "output_final_state": True}, ("g", "initial_state"), grad=False),
+)
+# Training that carries a state from one segment to the next.
+CARRYING_USES = tuple(
+    Use({"initial_state": True, "output_final_state": True}, (*gates, "initial_state"))
+    for gates in (("g", "beta"), ("g",))
 )
 
 
@@ -44,7 +49,7 @@ def recur(
     initial_state: Tensor | None,
     output_final_state: bool,
     cu_seqlens: Tensor | None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """An op's results, from its step and its inputs, which begin with queries, keys and values."""
     q, _, v, *_ = inputs
     output, state = scan(step, inputs, (*q.shape[2:], v.shape[-1]), initial_state, cu_seqlens)

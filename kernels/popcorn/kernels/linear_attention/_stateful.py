@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from popcorn import Activation, Boundaries, Domain, Rule, Sizes, Switch, Use
+from popcorn import Activation, Boundaries, Defaulted, Domain, Rule, Sizes, Use
 from popcorn.declare.spec import Arguments, Dims
 
-SCALE = Switch(off=None, on=0.2, probe=0.37)
+SCALE = Defaulted(off=None, on=0.2, probe=0.37)
 CHUNKED = (4.0, "a chunked kernel rounds its state and its products within a chunk to the inputs' dtype")
 STATE_RULES = (
     Rule(
@@ -113,6 +113,6 @@ def scale_for(softmax_scale: float | None, q: Tensor) -> float:
     return q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
 
 
-def results(output: Tensor, state: Tensor, values: Tensor, output_final_state: bool) -> Any:
+def results(output: Tensor, state: Tensor, values: Tensor, output_final_state: bool) -> Tensor | tuple[Tensor, Tensor]:
     output = output.to(values.dtype)
     return (output, state) if output_final_state else output

@@ -61,7 +61,7 @@ def linear_attn(
 
     if not normalize:
         result = recur(step, (q, k, v), softmax_scale, initial_state, output_final_state, cu_seqlens)
-        return (*result, None) if output_final_state else result
+        return (*result, None) if isinstance(result, tuple) else result
     scale = scale_for(softmax_scale, q)
     output, state = scan(step, (q, k, v), (*k.shape[2:], v.shape[3]), initial_state, cu_seqlens)
     # The normaliser is the same recurrence over values that are all 1.

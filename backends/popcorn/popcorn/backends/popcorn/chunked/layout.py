@@ -30,7 +30,7 @@ class Batched:
         """[batch, seq, heads, width] as [step, batch, heads, size, width]."""
         if spare := -self.length % self.size:
             tensor = F.pad(tensor, (0, 0, 0, 0, 0, spare))
-        return tensor.unflatten(1, (-1, self.size)).permute(1, 0, 3, 2, 4)
+        return torch.unflatten(tensor, 1, (-1, self.size)).permute(1, 0, 3, 2, 4)
 
     def extent(self, active: list[int]) -> int:
         """How much of the first axis of a cut tensor these steps take."""
@@ -71,7 +71,7 @@ class Packed:
     def cut(self, tensor: Tensor) -> Tensor:
         tokens = tensor.squeeze(0)
         padded = tokens.new_zeros(sum(self.active) * self.size, *tokens.shape[1:]).index_copy_(0, self._slots, tokens)
-        return padded.unflatten(0, (-1, self.size)).transpose(1, 2)
+        return torch.unflatten(padded, 0, (-1, self.size)).transpose(1, 2)
 
     def extent(self, active: list[int]) -> int:
         return sum(active)
