@@ -18,6 +18,14 @@ SMALL = {"batch": 2, "seq": 9, "kv_seq": 9, "total": 20, "q_heads": 4, "kv_heads
 OPTIONS = [{}, {"causal": True}, {"window_size": 3}, {"causal": True, "window_size": 1, "softmax_scale": 0.7}]
 
 
+class AllCompiled(list):
+    def __contains__(self, key):
+        self.append(key)
+        return True
+
+    get = __contains__
+
+
 @pytest.fixture
 def hopper(monkeypatch):
     """The library chooses and checks its kernels for an H100, and lists them in place of compiling and launching."""
@@ -26,9 +34,10 @@ def hopper(monkeypatch):
     monkeypatch.setenv("FLASH_ATTENTION_NUM_SMS", "132")
     monkeypatch.setattr(interface, "_get_device_arch", lambda: 90)
     monkeypatch.setattr(interface, "is_fake_mode", lambda: True)
-    token = interface._compile_misses.set(kernels := set())
-    yield kernels
-    interface._compile_misses.reset(token)
+    kernels = AllCompiled()
+    for launcher in (each for each in vars(interface).values() if hasattr(each, "compile_cache")):
+        monkeypatch.setattr(launcher, "compile_cache", kernels)
+    return kernels
 
 
 def run_without_data(name, case):
@@ -57,7 +66,7 @@ def test_the_library_takes_every_planned_case_and_width_that_the_limits_allow(na
     for case in allowed:
         hopper.clear()
         run_without_data(name, case)
-        assert len(hopper) >= 1 + bool(case.grad), case
+        assert len(hopper) >= (4 if case.grad else 1), case
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(12, "bfloat16"), (264, "bfloat16"), (64, "float32")])

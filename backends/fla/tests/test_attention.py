@@ -20,7 +20,7 @@ CALLS = [
     ("path_attn", SMALL, {"g": True, **SCALED}),
     ("deltaformer", {"batch": 2, "seq": 70, "heads": 1, "head_dim": 16}, {"beta": True}),
     ("nsa", GROUP | {"seq": 20, "head_dim": 16}, {"block_size": 16, "block_count": 4, "window_size": 7, **SCALED}),
-    ("nsa_compression", GROUP | {"seq": 35, "key_dim": 16, "value_dim": 24}, {"block_size": 16, **SCALED}),
+    ("nsa_compression", GROUP | {"seq": 52, "key_dim": 16, "value_dim": 24}, {"block_size": 16, **SCALED}),
 ]
 
 

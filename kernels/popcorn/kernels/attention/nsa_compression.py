@@ -30,8 +30,8 @@ def _blocks(dims: Dims) -> int:
         [_heads(64, 4, 32, 32), _heads(64, 4, 192, 128)],
         lambda tokens: past_two_blocks(tokens) | {"blocks": 1},
         {
-            "aligned": _heads(32, 2, 48, 40) | {"batch": 2, "seq": 350},
-            "odd": _heads(16, 1, 17, 19) | {"batch": 2, "seq": 350},
+            "aligned": _heads(32, 2, 48, 40) | {"batch": 2, "seq": 1100},
+            "odd": _heads(16, 1, 17, 19) | {"batch": 2, "seq": 1100},
             # More blocks than a kernel reads at once.
             "long": _heads(16, 1, 32, 32) | {"batch": 1, "seq": 4300},
             "broad": None,
