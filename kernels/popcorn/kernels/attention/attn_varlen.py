@@ -58,4 +58,5 @@ def attn_varlen(
     """`attn` within each packed sequence. `cu_seqlens` rises from 0 to `total`, and a sequence may be empty."""
     lengths = [end - start for start, end in spans(cu_seqlens, len(q))]
     pieces = zip(*(tensor[None].split(lengths, 1) for tensor in (q, k, v)), strict=True)
-    return torch.cat([attend(*piece, causal, softmax_scale, window_size, softcap).squeeze(0) for piece in pieces])
+    options = causal, softmax_scale, window_size, softcap
+    return torch.cat([attend(queries, keys, values, *options).squeeze(0) for queries, keys, values in pieces])

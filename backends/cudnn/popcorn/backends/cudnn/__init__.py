@@ -8,7 +8,7 @@ from popcorn.kernels._attention_limits import HALF_PRECISION, little_padding
 
 def _lacks_cudnn() -> str | None:
     # On ROCm, torch calls MIOpen cuDNN.
-    found = torch.version.cuda is not None and torch.backends.cudnn.is_available()  # type: ignore[no-untyped-call]
+    found = torch.version.cuda is not None and torch.backends.cudnn.is_available()
     return None if found else "needs a build of torch with cuDNN"
 
 
