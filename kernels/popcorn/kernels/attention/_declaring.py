@@ -37,17 +37,7 @@ class Heads(Activation):
         return apart | {"values of deviation 3": tensor * 3}
 
 
-@dataclass(frozen=True)
-class Reworked(Heads):
-    """Queries or keys that a kernel changes and rounds again, which in half precision moves a score of 300 by 1."""
-
-    def hard_values(self, tensor: Tensor, options: Mapping[str, Any]) -> dict[str, Tensor]:
-        values = super().hard_values(tensor, options)
-        return {name: each for name, each in values.items() if tensor.dtype.itemsize >= 4 or "spread" not in name}
-
-
 QKV = dict.fromkeys("qkv", Heads())
-REWORKED_QKV = QKV | dict.fromkeys("qk", Reworked())
 
 
 def like_q(given: Arguments) -> Tensor:

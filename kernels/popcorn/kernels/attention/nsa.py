@@ -12,7 +12,7 @@ from popcorn.kernels.attention._declaring import (
     HAS_WIDTH,
     LONGEST,
     NO_WIDE_ROWS,
-    REWORKED_QKV,
+    QKV,
     ROUNDED,
     SCALE,
     heads,
@@ -41,7 +41,7 @@ def _chosen_blocks(importance: Tensor, own: Tensor, count: int) -> Tensor:
 
 @register_kernel(
     formula="g_cmp * attn(block means) + g_slc * attn(the block_count likeliest blocks) + g_swa * attn(the window)",
-    inputs={**REWORKED_QKV, **dict.fromkeys(("g_cmp", "g_slc", "g_swa"), Fraction())},
+    inputs={**QKV, **dict.fromkeys(("g_cmp", "g_slc", "g_swa"), Fraction())},
     options={
         "block_count": Choice((16, 4)),
         "block_size": BLOCK_SIZE,

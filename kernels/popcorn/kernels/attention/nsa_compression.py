@@ -5,7 +5,7 @@ from popcorn import Rule, Sizes, register_kernel
 from popcorn.declare.spec import Dims
 from popcorn.kernels._precision import widened
 from popcorn.kernels.attention._compressed import BLOCK_SIZE, finished_blocks, past_two_blocks
-from popcorn.kernels.attention._declaring import GROUPS, HAS_WIDTH, NO_WIDE_ROWS, REWORKED_QKV, ROUNDED, SCALE
+from popcorn.kernels.attention._declaring import GROUPS, HAS_WIDTH, NO_WIDE_ROWS, QKV, ROUNDED, SCALE
 from popcorn.kernels.attention._scores import masked, products, softmax_over, weighted_sum
 from popcorn.kernels.linear_attention._scan import no_autocast
 from popcorn.kernels.linear_attention._stateful import scale_for
@@ -21,7 +21,7 @@ def _blocks(dims: Dims) -> int:
 
 @register_kernel(
     formula="softmax(scale * q_i . k_c, for (c + 1) * block_size <= i + 1) v, and the logsumexp of those scores",
-    inputs=REWORKED_QKV,
+    inputs=QKV,
     options={"block_size": BLOCK_SIZE, "softmax_scale": SCALE},
     sized_by=["block_size"],
     rules=[GROUPS, HAS_WIDTH, Rule("k", "blocks = ceil(seq / block_size)", lambda d: d["blocks"] == _blocks(d))],

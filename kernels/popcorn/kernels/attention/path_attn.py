@@ -9,7 +9,7 @@ from popcorn.kernels.attention._declaring import (
     CHECKS,
     GROUPS,
     HAS_WIDTH,
-    REWORKED_QKV,
+    QKV,
     SCALE,
     heads,
     like_q,
@@ -37,7 +37,7 @@ def _reflected_products(q: Tensor, k: Tensor, w: Tensor, beta: Tensor) -> Tensor
 
 @register_kernel(
     formula="softmax(scale * (q_i . H_i ... H_(j+1) k_j + g_(j+1) + ... + g_i), for j <= i) v, H = I - beta w w^T",
-    inputs={**REWORKED_QKV, "w": UnitVectors(), "beta": Uniform(0.0, 2.0), "g": LogDecay(memory=2.0)},
+    inputs={**QKV, "w": UnitVectors(), "beta": Uniform(0.0, 2.0), "g": LogDecay(memory=2.0)},
     options={"softmax_scale": SCALE},
     rules=[GROUPS, HAS_WIDTH],
     # FLA's PaTH attention model.

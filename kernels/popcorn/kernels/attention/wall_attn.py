@@ -9,7 +9,7 @@ from popcorn.kernels.attention._declaring import (
     CHECKS,
     GROUPS,
     HAS_WIDTH,
-    REWORKED_QKV,
+    QKV,
     ROUNDED,
     SCALE,
     WINDOW,
@@ -38,7 +38,7 @@ def _decayed_products(q: Tensor, k: Tensor, total: Tensor, start: int, end: int)
 
 @register_kernel(
     formula="softmax(scale * q_i . (k_j * exp(g_(j+1) + ... + g_i)) + g_scalar_(j+1) + ... + g_scalar_i, sink_bias) v",
-    inputs={**REWORKED_QKV, "g": LogDecay(), "g_scalar": LogDecay(), "sink_bias": Parameter()},
+    inputs={**QKV, "g": LogDecay(), "g_scalar": LogDecay(), "sink_bias": Parameter()},
     options={"softmax_scale": SCALE, "window_size": WINDOW},
     rules=[GROUPS, HAS_WIDTH],
     # FLA's Wall Transformer.

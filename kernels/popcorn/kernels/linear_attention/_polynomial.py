@@ -8,7 +8,6 @@ from torch import Tensor
 from popcorn import Sizes
 from popcorn.declare.spec import Dims
 from popcorn.kernels._precision import widened
-from popcorn.kernels.attention._declaring import QKV
 from popcorn.kernels.linear_attention._own_state import only
 from popcorn.kernels.linear_attention._scan import no_autocast
 from popcorn.kernels.linear_attention._stateful import head_dims, sequence_lengths
@@ -27,7 +26,6 @@ def polynomial(models: Sequence[Dims]) -> dict[str, Any]:
     """`register_kernel`'s keywords."""
     scores = ("batch", "heads", "seq", "seq")
     return {
-        "inputs": QKV,
         "sizes": Sizes(models, sequence_lengths, only(CHECKS), scratch=scores, tokens=(256, 1024, 8192)),
         "lengths": ("batch", "seq"),
         "rows": "batch",
