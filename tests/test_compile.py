@@ -15,6 +15,7 @@ from popcorn.measure.trial import as_outputs, random_like
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
 # Building C++ takes seconds an op, so on a CPU the others stop at the traced forward and backward graphs.
 WITH_INDUCTOR = ("rms_norm", "rope", "linear_cross_entropy", "gla")
+READ_ON_THE_HOST = ("attn_varlen", "momoe")
 CALLS = [(name, None) for name in KERNELS] + [(adapter.op, "popcorn") for adapter in MANIFEST.adapters]
 
 
@@ -82,6 +83,8 @@ def test_export(name, backend, triton_device):
 @pytest.mark.parametrize(("name", "backend"), CALLS)
 def test_cuda_graph_capture(name, backend, mode, triton_device):
     op, tensors = KERNELS[name], arguments_for(KERNELS[name], 33, triton_device)
+    if name in READ_ON_THE_HOST and op.explain(**tensors, backend=backend).backend == "torch":
+        pytest.skip("its reference waits for the GPU, which a capture forbids")
 
     def call(*values):
         return op(**dict(zip(tensors, values, strict=True)), **required_options(op), backend=backend)

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from popcorn import Activation, Rule, Switch
+from popcorn import Activation, Defaulted, Rule, Switch
 from popcorn.declare.spec import Arguments, Dims
 
 LONGEST = 2**31 - 1
 # Fused kernels find a row's maximum before they scale it, which is right only for a positive scale.
-SCALE = Switch(off=None, on=0.2, probe=0.37, low=sys.float_info.min)
+SCALE = Defaulted(off=None, on=0.2, probe=0.37, low=sys.float_info.min)
 WINDOW = Switch(off=None, on=48, probe=5, low=1, high=LONGEST)
 OPTIONS = {
     "softmax_scale": SCALE,

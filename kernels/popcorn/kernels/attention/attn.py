@@ -54,10 +54,8 @@ def _unequal(queries: float, keys: float) -> Callable[[Arguments], Arguments]:
         uses=[
             Use({"causal": True}, tokens=(256, 1024, 4096, 16384)),
             Use({"causal": True}, tokens=DECODING, grad=False),
-            Use({"causal": True, "softmax_scale": 0.125}),
             Use({"causal": True, "window_size": 1024}, tokens=(16, 16384)),
-            Use({"causal": True, "softmax_scale": 0.125, "window_size": 48}),
-            Use({"causal": True, "softmax_scale": 0.0625, "softcap": 50.0}, tokens=(16, 4096)),
+            Use({"causal": True, "softcap": 50.0}, tokens=(16, 4096)),
         ],
     ),
     lengths=("batch", "seq", "kv_seq"),

@@ -35,10 +35,8 @@ def _empty_at_both_ends(given: Arguments) -> Arguments:
         fit=lambda dims: {"boundaries": max(dims["boundaries"], 2)},
         uses=[
             Use({"causal": True}, tokens=(256, 4096, 16384)),
-            Use({"causal": True, "softmax_scale": 0.125}),
             Use({"causal": True, "window_size": 48}),
-            Use({"causal": True, "softmax_scale": 0.125, "window_size": 48}),
-            Use({"causal": True, "softmax_scale": 0.0625, "softcap": 50.0}, tokens=(4096,)),
+            Use({"causal": True, "softcap": 50.0}, tokens=(4096,)),
         ],
     ),
     lengths=("total", "boundaries"),

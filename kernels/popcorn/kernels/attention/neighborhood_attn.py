@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from popcorn import Activation, Choice, Rule, Sizes, Switch, register_kernel
+from popcorn import Activation, Choice, Defaulted, Rule, Sizes, register_kernel
 from popcorn.kernels._precision import widened
 from popcorn.kernels.positional import batch_and_seq
 
@@ -33,7 +33,7 @@ def _heads(heads: int, head_dim: int) -> dict[str, int]:
     options={
         "kernel_size": Choice((7,)),
         "dilation": Choice((1, 2)),
-        "softmax_scale": Switch(off=None, on=0.1, probe=0.05),
+        "softmax_scale": Defaulted(off=None, on=0.1, probe=0.05),
     },
     rules=[Rule("kernel_size", "an odd number", lambda dims: dims["kernel_size"] % 2 == 1)],
     sizes=Sizes(

@@ -58,7 +58,7 @@ class _Routed(Groups):
 
     def _unsorted(self, rows: Tensor) -> Tensor:
         """[tokens, top_k, ...]. Adding rows straight into their tokens would give other bits on each run."""
-        return torch.empty_like(rows).index_copy_(0, self.order, rows).unflatten(0, self.chosen.shape)
+        return torch.empty_like(rows).index_copy_(0, self.order, rows).view(*self.chosen.shape, *rows.shape[1:])
 
 
 def _prepared(inputs: Sequence[Any], top_k: int, dtype: torch.dtype) -> tuple[_Dense | _Routed, Tensor]:
