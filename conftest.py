@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import sys
 
 import pytest
@@ -29,16 +30,26 @@ def local_cache(tmp_path, monkeypatch):
             del registry._loaded[name]
 
 
+def pytest_collection_finish(session):
+    """Triton picks its mode when it is imported, and torch imports it on its own, so this comes before any test."""
+    import torch
+
+    wanted = any("triton_device" in item.fixturenames for item in session.items)
+    if wanted and importlib.util.find_spec("triton") and not torch.cuda.is_available():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TRITON_INTERPRET", "1")
+            importlib.import_module("interpreter").complete()
+
+
 @pytest.fixture
 def triton_device(monkeypatch):
-    """The GPU, or the CPU under Triton's interpreter. Ask for it before anything imports Triton."""
+    """The GPU, or the CPU under Triton's interpreter."""
     import torch
 
     if torch.cuda.is_available():
         return torch.device("cuda", 0)
     if "triton" in sys.modules and type(sys.modules["triton"].language.sum).__name__ == "JITFunction":
-        pytest.skip("an earlier test imported Triton without its interpreter: run this file alone")
+        stop = pytest.fail if "TEST_SRCDIR" in os.environ else pytest.skip
+        stop("a test module imported Triton without its interpreter: run this file alone")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    if importlib.util.find_spec("triton"):
-        importlib.import_module("interpreter").complete()
     return torch.device("cpu")

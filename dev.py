@@ -9,11 +9,26 @@ python dev.py nox ...     any other task; `nox -l` lists them
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent / "tools"))
 
-from environments import ROOT, ensure, project_variables
+from environments import BACKENDS, ROOT, ensure, project_variables
+
+
+def nox(*arguments: str) -> int:
+    return subprocess.call([ensure("tools"), "-m", "nox", *arguments], cwd=ROOT)
+
+
+def check(arguments: list[str]) -> int:
+    """The first sessions need only two environments and one core, so the others are built meanwhile."""
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(ensure, ("tools", "core")))
+        others = pool.submit(lambda: [ensure(name) for name in ("tests", *BACKENDS)])
+        failed = nox("--stop-on-first-error", "-s", "lint", "build", "cluster", *arguments)
+        others.result()
+    return failed or nox("-s", "test", *arguments)
 
 
 def main() -> int:
@@ -21,8 +36,7 @@ def main() -> int:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("Popcorn needs Python 3.11 or later.")
     if task in ("check", "nox"):
-        sessions = ["--stop-on-first-error", "-s", "lint", "build", "cluster", "test"] if task == "check" else []
-        return subprocess.call([ensure("tools"), "-m", "nox", *sessions, *rest], cwd=ROOT)
+        return check(rest) if task == "check" else nox(*rest)
     if task in ("demo", "popcorn"):
         program = [str(ROOT / "tools" / "demo.py")] if task == "demo" else ["-m", "popcorn.bench"]
         return subprocess.call([str(ensure("core")), *program, *rest], env=os.environ | project_variables())

@@ -4,11 +4,13 @@ import pytest
 import torch
 from impostors import WRONG
 from jaxtyping import Float
+from judging import small_case
 from torch import Tensor
 
 import popcorn
-from popcorn.declare.plan import check_cases, dims_for, usual_case
+from popcorn.declare.plan import check_cases
 from popcorn.declare.samples import draw
+from popcorn.declare.shapes import place_of
 from popcorn.measure import probe
 from popcorn.measure.judge import judge
 
@@ -48,21 +50,20 @@ def test_no_slack_lets_zeros_pass():
     assert tiny.validate(torch.randn(4, 8), backend="zeros")[0].status == "fail"
 
 
-@pytest.mark.parametrize("name", popcorn.KERNELS)
+@pytest.mark.parametrize("name", [name for name, op in popcorn.KERNELS.items() if op.spec.rows])
 def test_a_case_too_large_for_float64_is_judged_on_a_sample_that_includes_its_last_rows(name, monkeypatch):
-    monkeypatch.setattr(probe, "WHOLE_LIMIT", 1000)
-    monkeypatch.setattr(probe, "SAMPLE_ELEMENTS", 1000)
+    monkeypatch.setattr(probe, "WHOLE_LIMIT", 1)
+    monkeypatch.setattr(probe, "SAMPLE_ELEMENTS", 1)
     spec = popcorn.KERNELS[name].spec
-    fixed = spec.fixed_dims(check_cases(spec, "cpu")[0].case.dims)
-    # At 1,024 the last label would be an ignored one, whose row no loss reads.
-    case = usual_case(spec, dims_for(spec, 1025, fixed), "float32", grad=True)
-    axis = [axis.name for axis in spec.tensors[0].pattern].index(spec.rows)
+    case = small_case(name, {spec.rows: 11}, "float32", tokens=18)
+    sliced = next(param for param in spec.tensors if place_of(param.pattern, spec.rows) is not None)
+    position, axis = spec.positional.index(sliced.name), place_of(sliced.pattern, spec.rows)
 
-    def wraps_around(first, *rest):
-        return spec.reference(
-            first.index_select(axis, torch.arange(first.shape[axis]) % (first.shape[axis] - 1)), *rest
-        )
+    def wraps_around(*arguments):
+        rows = arguments[position].shape[axis]
+        wrapped = arguments[position].index_select(axis, torch.arange(rows) % (rows - 1))
+        return spec.reference(*arguments[:position], wrapped, *arguments[position + 1 :])
 
-    assert probe.Probe(spec, case, CPU).index is not None
-    verdicts = [judge(spec, f, case, draw(spec, case, CPU), CPU, False).status for f in (spec.reference, wraps_around)]
-    assert verdicts == ["pass", "fail"]
+    assert (probe.Probe(spec, case, CPU).index is None) == ("states" in case.dims)
+    right, wrong = (judge(spec, f, case, draw(spec, case, CPU), CPU, False) for f in (spec.reference, wraps_around))
+    assert (right.status, right.reason, wrong.status) == ("pass", "", "fail")

@@ -75,6 +75,7 @@ def test_ligers_embedding_stops_counting_a_frequent_token_in_bfloat16(device):
     weight = arguments["weight"].requires_grad_()
     KERNELS["embedding"](**arguments, backend="liger").sum().backward()
     assert weight.grad.unique().tolist() == [256]
+    assert torch.autograd.grad(KERNELS["embedding"].reference(**arguments).sum(), weight)[0].unique().tolist() == [600]
 
 
 @pytest.mark.parametrize(

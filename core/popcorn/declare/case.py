@@ -49,6 +49,6 @@ class Case(NamedTuple):
         return f"{label} under {short_dtype(self.autocast)} autocast" if self.autocast else label
 
     def __str__(self) -> str:
-        options = [f"{name}={value!r}" for name, value in self.options.items()]
+        options = [f"{name}={value!r}" for name, value in self.options.items() if name not in self.dims]
         mode = "forward+backward" if self.grad else "forward"
         return " ".join([f"({', '.join(self.dtypes)})", self.size_label(), self.dtype_label(), *options, mode])

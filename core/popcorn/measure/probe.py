@@ -28,7 +28,9 @@ class Probe:
         counts = zip(spec.element_counts(case), spec.element_counts(doubled), strict=True)
         elements = max((count for count, more in counts if more > count), default=0)
         count = max(2, self.total * SAMPLE_ELEMENTS // max(elements, 1))
-        if elements > WHOLE_LIMIT and count < self.total:
+        # Rows that another dim must follow, as a batch's states do, cannot be cut alone.
+        separable = all(rule.holds(case.dims | {spec.rows: count}) for rule in spec.rules)
+        if elements > WHOLE_LIMIT and count < self.total and separable:
             # The two ends are where offsets overflow and where partial blocks are.
             end = max(1, count // 4)
             order = torch.randperm(self.total - 2 * end, generator=torch.Generator().manual_seed(0))

@@ -45,7 +45,7 @@ def _empty_results(given: Arguments) -> Tensor:
         models=[_moe(64, 2048, 1024), _moe(128, 2048, 768)],
         lengths=batch_and_seq,
         checks={
-            "aligned": _moe(11, 40, 136),
+            "aligned": _moe(10, 40, 136),
             "odd": _moe(9, 17, 35),
             "long": _moe(9, 24, 40),
             "many": _moe(8, 16, 32),

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from popcorn import Labels, Parameter, Sizes, register_kernel
 from popcorn.declare.spec import Arguments
+from popcorn.kernels._precision import widened
 from popcorn.kernels.positional import batch_and_seq
 
 
@@ -42,4 +43,6 @@ def embedding(
     weight: Float[Tensor, "vocab embedding_dim"], indices: Int[Tensor, "batch seq"]
 ) -> Float[Tensor, "batch seq embedding_dim"]:
     """Looks up a row for each index. The gradient is dense."""
-    return F.embedding(indices.long(), weight)
+    # On a CPU, torch would sum a frequent token's gradients in the weight's own dtype.
+    summed_narrowly = weight.device.type == "cpu" and weight.requires_grad and torch.is_grad_enabled()
+    return F.embedding(indices.long(), widened(weight) if summed_narrowly else weight).to(weight.dtype)

@@ -113,7 +113,7 @@ class _Mlp(torch.autograd.Function):
             hidden = glu._forward(gate, up, False) if for_down or for_logits else gate
             of_hidden = experts.times(of_rows, down_weight.mT) if for_x or for_gate or for_up or for_logits else gate
             if for_logits and isinstance(experts, _Routed):
-                found[4] = experts.logits_gradient((of_hidden * hidden).sum(1, dtype=torch.float32))
+                found[4] = experts.logits_gradient((of_hidden.float() * hidden).sum(1))
             if for_down:
                 found[3] = experts.outer(_shared_out(hidden, experts.shares), of_rows)
             del hidden, of_rows
