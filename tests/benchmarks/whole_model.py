@@ -23,6 +23,7 @@ from model_report import chart, table
 import popcorn
 
 COMMON = {"num_key_value_heads": 8, "hidden_size": 2048, "tie_word_embeddings": True, "max_position_embeddings": 8192}
+CORE_WHEEL = ("torch", "inductor", "popcorn")
 SHAPES = {
     # Llama 3.2 1B, Qwen3 1.7B, and a toy that tries this script on a CPU.
     "llama": ("llama", {"vocab_size": 128256, "intermediate_size": 8192, "num_hidden_layers": 16}, 32),
@@ -99,7 +100,7 @@ def decode(model, args):
 def run_variant(variant, args):
     for op in popcorn.KERNELS.values():
         offered = op.subject.implementations
-        op.subject.implementations = {name: offered[name] for name in ("torch", "inductor", "popcorn")}
+        op.subject.implementations = {name: offered[name] for name in offered if name in CORE_WHEEL}
     if variant == "liger":
         from liger_kernel import transformers as liger
 
