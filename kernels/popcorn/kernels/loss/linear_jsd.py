@@ -1,25 +1,13 @@
-from dataclasses import dataclass
-from typing import ClassVar
-
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from popcorn import Activation, Free, Projection, Sizes, register_kernel
+from popcorn import Free, Projection, Sizes, register_kernel
 from popcorn.kernels._precision import widened
 from popcorn.kernels.loss import POSITIVE
 from popcorn.kernels.loss._divergence import BETA, ENDS_OF_BETA, TOKENS, jensen_shannon
-
-
-@dataclass(frozen=True)
-class _TeacherStates(Activation):
-    usually_frozen: ClassVar[bool] = True
-
-
-@dataclass(frozen=True)
-class _TeacherHead(Projection):
-    usually_frozen: ClassVar[bool] = True
+from popcorn.kernels.loss._teacher import TeacherHead, TeacherStates
 
 
 def _heads(hidden: int, teacher_hidden: int, vocab: int) -> dict[str, int]:
@@ -28,7 +16,7 @@ def _heads(hidden: int, teacher_hidden: int, vocab: int) -> dict[str, int]:
 
 @register_kernel(
     formula="jsd(log_softmax(student @ student_weight.T / temperature), the same for the teacher, beta)",
-    inputs={"teacher": _TeacherStates(), "student_weight": Projection(), "teacher_weight": _TeacherHead()},
+    inputs={"teacher": TeacherStates(), "student_weight": Projection(), "teacher_weight": TeacherHead()},
     options={"beta": BETA, "temperature": Free(probe=1.7, low=POSITIVE)},
     hard_values=ENDS_OF_BETA,
     sizes=Sizes(

@@ -1,23 +1,13 @@
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from popcorn import Activation, Projection, Sizes, register_kernel
+from popcorn import Projection, Sizes, register_kernel
 from popcorn.kernels._precision import widened
 from popcorn.kernels.linear._products import projected
-
-
-@dataclass(frozen=True)
-class _TeacherStates(Activation):
-    usually_frozen: ClassVar[bool] = True
-
-
-@dataclass(frozen=True)
-class _TeacherHead(Projection):
-    usually_frozen: ClassVar[bool] = True
+from popcorn.kernels.loss._teacher import TeacherHead, TeacherStates
 
 
 def _heads(hidden: int, target_hidden: int, vocab: int) -> dict[str, int]:
@@ -26,7 +16,7 @@ def _heads(hidden: int, target_hidden: int, vocab: int) -> dict[str, int]:
 
 @register_kernel(
     formula="sum(p * (log(p) - log_softmax(x @ weight.T))) / tokens, p = softmax(target_x @ target_weight.T)",
-    inputs={"target_x": _TeacherStates(), "weight": Projection(gain=2.0), "target_weight": _TeacherHead(gain=2.0)},
+    inputs={"target_x": TeacherStates(), "weight": Projection(gain=2.0), "target_weight": TeacherHead(gain=2.0)},
     sizes=Sizes(
         # Llama 3.2 1B taught by Llama 3.1 8B, and TinyLlama by Llama 2 7B.
         models=[_heads(2048, 4096, 128256), _heads(2048, 4096, 32000)],

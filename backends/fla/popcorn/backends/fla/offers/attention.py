@@ -1,13 +1,10 @@
 """Softmax attention and its variants."""
 
+from popcorn.backends.fla.offers.utilities import one_of
 from popcorn.declare.manifest import Adapter, Limit, at_most, option_is
 from popcorn.kernels._attention_limits import ONE_DTYPE, little_padding
 
 _POWERS_OF_TWO = (16, 32, 64, 128, 256)
-
-
-def _one_of(dim: str, sizes: tuple[int, ...]) -> Limit:
-    return Limit(f"needs {dim} in {sizes}", lambda case: case.dims[dim] in sizes)
 
 
 def _tile(dim: str) -> Limit:
@@ -20,7 +17,7 @@ _CAUSAL = (*_USUAL, option_is("causal", True), option_is("softcap", None))
 _LENGTHS = Limit("needs seq >= kv_seq / 2", little_padding)
 _SPARSE = (
     ONE_DTYPE,
-    _one_of("block_size", _POWERS_OF_TWO),
+    one_of("block_size", *_POWERS_OF_TWO),
     Limit(
         f"needs q_heads / kv_heads in {_POWERS_OF_TWO}",
         lambda case: case.dims["q_heads"] // case.dims["kv_heads"] in _POWERS_OF_TWO,
@@ -35,8 +32,8 @@ ADAPTERS: tuple[Adapter, ...] = (
     Adapter("attn_varlen", "attention:attn_varlen", _CAUSAL),
     Adapter("forgetting_attn", "attention:forgetting_attn", _USUAL),
     Adapter("wall_attn", "attention:wall_attn", _USUAL),
-    Adapter("path_attn", "attention:path_attn", (ONE_DTYPE, _one_of("head_dim", _POWERS_OF_TWO[:-1]))),
-    Adapter("deltaformer", "attention:deltaformer", (ONE_DTYPE, _one_of("head_dim", _POWERS_OF_TWO))),
+    Adapter("path_attn", "attention:path_attn", (ONE_DTYPE, one_of("head_dim", *_POWERS_OF_TWO[:-1]))),
+    Adapter("deltaformer", "attention:deltaformer", (ONE_DTYPE, one_of("head_dim", *_POWERS_OF_TWO))),
     Adapter("nsa", "sparse_attention:nsa", (*_SPARSE, _tile("head_dim"), _FEW_BLOCKS)),
     Adapter("nsa_compression", "sparse_attention:nsa_compression", (*_SPARSE, _tile("key_dim"), _tile("value_dim"))),
 )

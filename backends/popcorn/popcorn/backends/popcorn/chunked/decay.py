@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from popcorn.kernels._adapting import refuse_second_order
+from popcorn.kernels._adapting import private_copy, refuse_second_order
 
 
 class Decayed(NamedTuple):
@@ -52,10 +52,6 @@ def _across(scores: Tensor, half: int) -> Tensor:
     return blocks.diagonal(0, 1, 3).permute(0, 3, 1, 2)
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
 class _ByFeature(torch.autograd.Function):
     """A gate for each key feature cannot be taken out of a product. But between a block's two halves it splits at the
     middle, into a factor for the reader and one for the key, both at most 1. So blocks double in size from one token.
@@ -66,7 +62,7 @@ class _ByFeature(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, k: Tensor, g: Tensor, *given: Tensor) -> tuple[Tensor, ...]:
         chunks, size, _ = k.shape
-        totals, keys = g.exp(), _copy(k)
+        totals, keys = g.exp(), private_copy(k)
         readers = [reader * totals for reader in given]
         scores = [torch.diag_embed((reader * k).sum(2)) for reader in given]
         saved = [k, *given]
@@ -75,7 +71,7 @@ class _ByFeature(torch.autograd.Function):
             first, second = _halves(totals, 1)
             early, lates = _halves(keys, half)[0], [_halves(reader, half)[1] for reader in readers]
             if any(ctx.needs_input_grad):
-                saved += [totals, _copy(early), *map(_copy, lates)]
+                saved += [totals, private_copy(early), *map(private_copy, lates)]
             for late, score in zip(lates, scores, strict=True):
                 _across(score, half).copy_((late @ early.mT).view(chunks, -1, half, half))
                 late.mul_(first)
@@ -91,7 +87,7 @@ class _ByFeature(torch.autograd.Function):
         g, whole, k, *saved = ctx.saved_tensors
         given, saved = saved[:count], saved[count:]
         d_scores = [each.contiguous() for each in rest[:count]]
-        d_keys, *d_readers = map(_copy, (d_keys, *rest[count:]))
+        d_keys, *d_readers = map(private_copy, (d_keys, *rest[count:]))
         # The gradient of the sum of each block's gates, which every gate in the block shares.
         d_sums = d_whole * whole
         for level in reversed(range(k.shape[1].bit_length() - 1)):
