@@ -87,10 +87,12 @@ def test_cuda_graph_capture(name, backend, mode, triton_device):
         pytest.skip("its reference waits for the GPU, which a capture forbids")
 
     def call(*values):
-        return op(**dict(zip(tensors, values, strict=True)), **required_options(op), backend=backend)
+        return op(**dict(zip(tensors, values, strict=True)), **options, backend=backend)
 
+    options = required_options(op)
     if mode == "eager":
-        graphed = torch.cuda.make_graphed_callables(call, tuple(arguments_for(op, 33, triton_device).values()))
+        samples = tuple(arguments_for(op, 33, triton_device).values())
+        graphed = torch.cuda.make_graphed_callables(call, samples, allow_unused_input=True)
     else:
         graphed = torch.compile(call, fullgraph=True, mode=mode)
     for _ in range(4):

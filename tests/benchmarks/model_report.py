@@ -1,6 +1,15 @@
 """The table and the chart of `whole_model.py`."""
 
 import contextlib
+import re
+
+# The first pattern that a kernel's name matches says what it works on.
+WORK = {
+    "attention": "sdpa|flash|fmha|cudnn",
+    "products": "nvjet|gemm|cublas",
+    "optimiser": "FusedOptimizer",
+    "rest": "",
+}
 
 
 def _ratio(results, one, other, figure):
@@ -44,11 +53,20 @@ def _trained(results):
     return {name: result for name, result in results.items() if "tokens_per_s" in result}
 
 
+def _by_work(kernel_ms):
+    totals = dict.fromkeys(WORK, 0.0)
+    for name, spent in kernel_ms.items():
+        totals[next(work for work, pattern in WORK.items() if re.search(pattern, name))] += spent
+    return " | ".join(f"{total:.1f}" for total in totals.values())
+
+
 def table(results):
-    lines = ["", "| Variant | Tokens/s | Peak GiB | Last loss |", "|---|---|---|---|"]
+    headers = ["Variant", "Tokens/s", "Peak GiB", "Last loss", *(f"{work}, ms" for work in WORK)]
+    lines = ["", f"| {' | '.join(headers)} |", "|---" * len(headers) + "|"]
     for name, result in _trained(results).items():
         peak = "" if result["peak_gib"] is None else f"{result['peak_gib']:.1f}"
-        lines.append(f"| {name} | {result['tokens_per_s']:,.0f} | {peak} | {result['losses'][-1]:.4f} |")
+        figures = f"{result['tokens_per_s']:,.0f} | {peak} | {result['losses'][-1]:.4f}"
+        lines.append(f"| {name} | {figures} | {_by_work(result['kernel_ms'])} |")
     lines += ["", "| What | Measured | Target |", "|---|---|---|"]
     for what, compute, more, target in TARGETS:
         measured = "not measured"

@@ -2,11 +2,15 @@
 
     python tests/benchmarks/whole_model.py --model llama --out results/llama
 
-Each variant runs in a process of its own, since Liger's patch changes transformers for good. Popcorn is held to its
-core wheel. Results are stored as they come, and then printed beside their targets and charted.
+Each variant runs in a process of its own, since Liger's patch changes transformers for good. They compile side by side,
+and are then timed one at a time. Popcorn is held to its core wheel. Results are stored as they come, and then printed
+beside their targets and charted.
 """
 
 import argparse
+import collections
+import contextlib
+import gc
 import json
 import os
 import statistics
@@ -21,6 +25,7 @@ import transformers
 from model_report import chart, table
 
 import popcorn
+from popcorn.bench.turns import DeviceLock
 
 COMMON = {"num_key_value_heads": 8, "hidden_size": 2048, "tie_word_embeddings": True, "max_position_embeddings": 8192}
 CORE_WHEEL = ("torch", "inductor", "popcorn")
@@ -32,13 +37,17 @@ SHAPES = {
 }
 VARIANTS = ("unpatched", "liger", "popcorn", "decode", "popcorn-compiled", "unpatched-compiled", "tune")
 DECODE_BATCHES = (1, 2, 4, 8, 16, 32, 64)
+DECODE_ROUNDS = 3
 WARM_UP_STEPS = 5
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+READY = "ready to be timed\n"
+# Each compiling model holds a whole step's activations.
+BYTES_TO_COMPILE_TWO = 128 * 2**30
 
 
-def build(shape):
+def build(shape, **changes):
     kind, sizes, heads = SHAPES[shape]
-    config = transformers.AutoConfig.for_model(kind, **COMMON | sizes, num_attention_heads=heads)
+    config = transformers.AutoConfig.for_model(kind, **COMMON | sizes | changes, num_attention_heads=heads)
     torch.manual_seed(0)
     with DEVICE:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -69,6 +78,18 @@ def training_step(model, args):
     return step
 
 
+def kernel_times(step):
+    """Milliseconds by kernel, in one more step."""
+    times = collections.Counter()
+    if DEVICE.type == "cuda":
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            timed(step)
+        for event in profile.events():
+            if event.device_type.name == "CUDA" and not event.is_user_annotation:
+                times[event.name] += event.time_range.elapsed_us() / 1000
+    return dict(times.most_common())
+
+
 def train(model, args):
     step, seconds, losses = training_step(model.train(), args), [], []
     for number in range(args.steps):
@@ -79,22 +100,45 @@ def train(model, args):
         losses.append(loss.item())
     peak = torch.cuda.max_memory_allocated() / 2**30 if DEVICE.type == "cuda" else None
     rate = args.batch * args.length / statistics.median(seconds[WARM_UP_STEPS:])
-    return {"tokens_per_s": rate, "peak_gib": peak, "losses": losses}
+    return {"tokens_per_s": rate, "peak_gib": peak, "losses": losses, "kernel_ms": kernel_times(step)}
 
 
-def decode(model, args):
+def decode(model, timed_rounds):
     """Seconds for 32 new tokens after a prompt of 32: the median of rounds in which the two take turns."""
     options = {"do_sample": False, "max_new_tokens": 32, "min_new_tokens": 32, "pad_token_id": 0}
     results = {}
     for batch in DECODE_BATCHES:
         ids = torch.randint(3, model.config.vocab_size, (batch, 32), device=DEVICE)
         rounds = {"unpatched": [], "popcorn": []}
-        for _ in range(4):
+        for _ in range(timed_rounds):
             for name, change in (("unpatched", popcorn.unpatch), ("popcorn", popcorn.patch)):
                 change(model.eval())
                 rounds[name].append(timed(lambda: model.generate(ids, **options))[0])  # noqa: B023
-        results[batch] = {name: statistics.median(times[1:]) for name, times in rounds.items()}
+        results[batch] = {name: statistics.median(times) for name, times in rounds.items()}
     return results
+
+
+def model_for(variant, args, **changes):
+    model = build(args.model, **changes)
+    if variant.startswith(("popcorn", "tune")):
+        popcorn.patch(model)
+    if variant.endswith("compiled"):
+        model.compile(fullgraph=True)
+    return model
+
+
+def warm_up(variant, args):
+    """Compiles what the variant needs, and changes no weight. Only a compiled model is worth keeping."""
+    if variant == "decode":
+        decode(build(args.model, num_hidden_layers=1), 1)
+    elif variant not in ("tune", "unpatched"):
+        whole = variant.endswith("compiled")
+        model = model_for(variant, args, **{} if whole else {"num_hidden_layers": 1}).train()
+        ids = torch.randint(model.config.vocab_size, (4, args.batch, args.length), device=DEVICE)[0]
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        model.zero_grad()
+        return model if whole else None
+    return None
 
 
 def run_variant(variant, args):
@@ -105,27 +149,49 @@ def run_variant(variant, args):
         from liger_kernel import transformers as liger
 
         getattr(liger, f"apply_liger_kernel_to_{SHAPES[args.model][0]}")()
-    model = build(args.model)
+    model = warm_up(variant, args)
+    gc.collect()
+    torch.cuda.empty_cache()
+    print(READY, end="", flush=True)
+    input()
+    model = model_for(variant, args) if model is None else model
     if variant == "decode":
-        return decode(model, args)
-    if variant.startswith(("popcorn", "tune")):
-        popcorn.patch(model)
+        return decode(model, DECODE_ROUNDS)
     if variant == "tune":
         seconds, tuning = timed(lambda: popcorn.tune(training_step(model, args)))
         return {"seconds": seconds, "summary": repr(tuning)}
-    if variant.endswith("compiled"):
-        model.compile(fullgraph=True)
     return train(model, args)
 
 
-def launch(variant, args):
-    with tempfile.TemporaryDirectory() as empty:
-        variables = {"POPCORN_CACHE_DIR": empty}
-        if variant == "tune":
-            caches = {name: f"{empty}/{name}" for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
-            variables |= {"POPCORN_SKIP_REPORTS": "1", **caches}
-        command = [sys.executable, __file__, *sys.argv[1:], "--inside", variant]
-        return subprocess.run(command, env=os.environ | variables, check=False).returncode
+def start(variant, cleanup):
+    empty = cleanup.enter_context(tempfile.TemporaryDirectory())
+    variables = {"POPCORN_CACHE_DIR": empty}
+    if variant == "tune":
+        caches = {name: f"{empty}/{name}" for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
+        # Its workers queue for the device in TMPDIR, and must not wait for the turn that this script holds.
+        variables |= {"POPCORN_SKIP_REPORTS": "1", "TMPDIR": empty, **caches}
+    command = [sys.executable, __file__, *sys.argv[1:], "--inside", variant]
+    process = subprocess.Popen(command, env=os.environ | variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    cleanup.callback(process.kill)
+    return process
+
+
+def run_variants(variants):
+    """Returns those that failed."""
+    roomy = DEVICE.type != "cuda" or torch.cuda.get_device_properties(DEVICE).total_memory >= BYTES_TO_COMPILE_TWO
+    with contextlib.ExitStack() as cleanup:
+        processes = {}
+        for group in [variants] if roomy else [[variant] for variant in variants]:
+            processes |= {variant: start(variant, cleanup) for variant in group}
+            for variant in group:
+                next((line for line in processes[variant].stdout if line.decode().endswith(READY)), None)
+        lock = cleanup.enter_context(contextlib.closing(DeviceLock(DEVICE)))
+        while not lock.try_timing():
+            time.sleep(0.2)
+        for variant, process in processes.items():
+            print(f"{time.strftime('%X')} timing {variant}", file=sys.stderr)
+            process.communicate(b"\n")
+        return [variant for variant, process in processes.items() if process.returncode]
 
 
 def main():
@@ -146,7 +212,7 @@ def main():
     if args.inside:
         (args.out / f"{args.inside}.json").write_text(json.dumps(run_variant(args.inside, args)))
         return 0
-    failed = [variant for variant in args.only if launch(variant, args)]
+    failed = run_variants(list(dict.fromkeys(args.only)))
     results = {name: json.loads((args.out / f"{name}.json").read_text()) for name in args.only if name not in failed}
     card = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
     title = f"{args.model}, {args.batch}×{args.length} tokens, {card}"

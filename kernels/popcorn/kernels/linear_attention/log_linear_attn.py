@@ -1,3 +1,4 @@
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -55,15 +56,18 @@ def _level(one: Tensor, other: Tensor) -> Tensor:
     return torch.bucketize(one ^ other, 2 ** torch.arange(62, device=one.device), right=True)
 
 
-def _attend(state: Tensor, offsets: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """`state[:, :, l]` is the decayed sum of k v^T over the tokens at level l from the last one seen."""
+def _attend(resumed: bool, state: Tensor, offsets: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """`state[:, :, l]` is the decayed sum of k v^T over the tokens at level l from the last one seen.
+
+    Unless `resumed`, the offsets are zeros, which saves waiting for the GPU to read them.
+    """
     q, k, v, g, scales = inputs
     length, levels = scales.shape[2:]
     if length == 0 or len(q) == 0:
         return v * 1, state
-    if offsets.min() < 0:
+    if resumed and offsets.min() < 0:
         raise ArgumentError(f"argument 'offsets': expected counts of tokens, got {offsets.tolist()}")
-    require_levels(int(offsets.max()) + length, levels)
+    require_levels(length + (int(offsets.max()) if resumed else 0), levels)
     positions = offsets[:, None, None] + torch.arange(length, device=q.device)
     new_levels = _level(positions[..., None], positions[..., None, :])
     # Summed pair by pair, since a difference of running sums would cancel.
@@ -142,5 +146,6 @@ def log_linear_attn(
     if initial_state is None:
         initial_state = v.new_zeros(count, *level_scales.shape[2:], k.shape[3], v.shape[3])
     seen = q.new_zeros(count, dtype=torch.long) if offsets is None else offsets.long()
-    output, state = each_sequence(_attend, (q, k, v, g, level_scales), (widened(initial_state), seen), cu_seqlens)
+    attend = functools.partial(_attend, offsets is not None)
+    output, state = each_sequence(attend, (q, k, v, g, level_scales), (widened(initial_state), seen), cu_seqlens)
     return results(output, state, v, output_final_state)
