@@ -87,7 +87,7 @@ def test_cuda_graph_capture(name, backend, mode, triton_device):
         pytest.skip("its reference waits for the GPU, which a capture forbids")
 
     def call(*values):
-        return op(**dict(zip(tensors, values, strict=True)), **options, backend=backend)
+        return as_outputs(op(**dict(zip(tensors, values, strict=True)), **options, backend=backend))
 
     options = required_options(op)
     if mode == "eager":

@@ -6,6 +6,7 @@ import torch
 from popcorn import KERNELS
 from popcorn.bench.cli import main
 from popcorn.declare.plan import dims_for, plan, usual_case
+from popcorn.dispatch.objective import Aim
 from popcorn.dispatch.router import Router
 from popcorn.evidence.environment import Environment
 from popcorn.evidence.store import shipped_store
@@ -23,7 +24,7 @@ SWEPT = [
 def explain_on(monkeypatch):
     monkeypatch.setattr("popcorn.dispatch.backends.device_refusal", lambda manifest, device: None)
 
-    def explain_on(arch, name, tokens, grad, libraries=None):
+    def explain_on(arch, name, tokens, grad, libraries=None, aim=None):
         place = Environment("Another GPU", "Another GPU", arch, "2.13.0", "3.7.1")
         versions = {"torch": "2.13.0", "triton": "3.7.1"} | (libraries or {})
         monkeypatch.setattr("popcorn.dispatch.backends.library_version", lambda names: versions.get(names[0]))
@@ -31,7 +32,7 @@ def explain_on(monkeypatch):
             monkeypatch.setattr(f"popcorn.dispatch.{module}.environment_of", lambda device: place)
         spec = KERNELS[name].spec
         case = usual_case(spec, dims_for(spec, tokens, spec.sizes.models[0]), "bfloat16", grad)
-        return Router(KERNELS[name].subject).chooser.explain(case, GPU, None)
+        return Router(KERNELS[name].subject).chooser.explain(case, GPU, None, aim)
 
     return explain_on
 
@@ -64,6 +65,11 @@ def test_hopper_gets_a_first_party_kernel_for_training_and_ampere_the_reference(
 
 def test_decoding_gets_one_too(explain_on):
     assert {explain_on("sm_90", name, 8, grad=False).backend for name in ("rms_norm", "swiglu", "rope")} == {"popcorn"}
+
+
+def test_compiled_code_calls_the_rotary_kernel_only_for_a_large_step(explain_on):
+    choices = [explain_on("sm_90", "rope", tokens, True, aim=Aim(compiled=True)).backend for tokens in (256, 8192)]
+    assert choices == ["torch", "popcorn"]
 
 
 def test_a_librarys_recorded_fault_keeps_it_out(explain_on):

@@ -104,8 +104,8 @@ def train(model, args):
 
 
 def decode(model, timed_rounds):
-    """Seconds for 32 new tokens after a prompt of 32: the median of rounds in which the two take turns."""
-    options = {"do_sample": False, "max_new_tokens": 32, "min_new_tokens": 32, "pad_token_id": 0}
+    """Seconds for 16 new tokens after a prompt of 32: the median of rounds in which the two take turns."""
+    options = {"do_sample": False, "max_new_tokens": 16, "min_new_tokens": 16, "pad_token_id": 0}
     results = {}
     for batch in DECODE_BATCHES:
         ids = torch.randint(3, model.config.vocab_size, (batch, 32), device=DEVICE)
@@ -185,6 +185,7 @@ def run_variants(variants):
             processes |= {variant: start(variant, cleanup) for variant in group}
             for variant in group:
                 next((line for line in processes[variant].stdout if line.decode().endswith(READY)), None)
+        print(f"{time.strftime('%X')} compiled; waiting for the device to be free", file=sys.stderr)
         lock = cleanup.enter_context(contextlib.closing(DeviceLock(DEVICE)))
         while not lock.try_timing():
             time.sleep(0.2)

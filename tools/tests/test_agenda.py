@@ -41,8 +41,8 @@ def ops(monkeypatch):
     return made
 
 
-def tasks(ops, backends=(), limit=None, shard=None):
-    jobs = agenda.jobs(ops, backends, GPU, limit, [local_store()], shard=shard)
+def tasks(ops, backends=(), limit=None, shard=None, untuned=False):
+    jobs = agenda.jobs(ops, backends, GPU, limit, [local_store()], shard=shard, untuned=untuned)
     return [task for job in jobs for task in job.tasks]
 
 
@@ -50,10 +50,10 @@ def case_of(task):
     return task.op, repr(task.planned.case)
 
 
-def settle(done):
+def settle(done, library=""):
     subjects = [popcorn.KERNELS[task.op].subject for task in done]
     made = [s.record(s.named(t.impl), t.planned.case, CPU, "pass", "") for s, t in zip(subjects, done, strict=True)]
-    local_store().append(replace(record, thorough=True, timing=Timing(1.0, 0.0)) for record in made)
+    local_store().append(replace(record, library=library, thorough=True, timing=Timing(1.0, 0.0)) for record in made)
 
 
 def test_every_op_and_backend_gets_its_first_bf16_checks_before_any_gets_more(ops):
@@ -62,7 +62,23 @@ def test_every_op_and_backend_gets_its_first_bf16_checks_before_any_gets_more(op
     wanted -= {(op.name, "forward", True) for op in ops}
     opening = tasks(ops)[: len(wanted)]
     assert {(task.op, task.impl, bool(task.planned.case.grad)) for task in opening} == wanted
-    assert all(task.planned.thorough and task.planned.case.dtypes == {"x": "bfloat16"} for task in opening)
+    assert all(task.planned.case.dtypes == {"x": "bfloat16"} for task in opening)
+    assert all(task.planned.thorough == (task.impl != "torch") for task in opening)
+
+
+def test_the_reference_meets_the_hazards_only_when_it_is_named(ops):
+    assert not any(task.planned.thorough for task in tasks(ops) if task.impl == "torch")
+    assert any(task.planned.thorough for task in tasks(ops, ["torch"]))
+
+
+def test_an_untuned_record_settles_only_an_untuned_run(ops):
+    ops[0].subject.named("slow").manifest = replace(MANIFEST, autotuned="library")
+    quick = tasks(ops[:1], untuned=True)
+    assert {(task.impl, task.untuned) for task in quick if task.untuned} == {("slow", "library")}
+    settle([task for task in quick if task.untuned], library="+untuned")
+    settle([task for task in quick if not task.untuned])
+    assert tasks(ops[:1], untuned=True) == []
+    assert {(task.impl, task.untuned) for task in tasks(ops[:1])} == {("slow", None)}
 
 
 @pytest.mark.parametrize("done", [5, 20, 100])

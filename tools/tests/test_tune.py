@@ -12,6 +12,10 @@ from popcorn.kernels import softmax, swiglu
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
 
 
+def twice(x: softmax.reference.__annotations__["x"]):
+    return x * 2
+
+
 def measured(op):
     return sorted((r.impl, r.case.dims["..."], r.status, bool(r.timing)) for r in local_store().records(op))
 
@@ -44,6 +48,17 @@ def test_tune_measures_what_a_function_calls_with_the_users_own_code_too():
     assert measured("swiglu") == [*expected, ("wrong", 6, "fail", False)]
     assert tuning.choices[1].backend == slow.explain(x).backend == "quick"
     assert popcorn.tune(lambda: slow(swiglu(x, x))).records == ()
+
+
+def test_tune_does_not_measure_the_compiled_reference_for_a_lean_call():
+    op = popcorn.register_kernel("lean")(twice)
+    for name in ("kernel", "compiler"):
+        op.register(name)(twice)
+    op.subject.implementations = {name: op.subject.named(name) for name in ("torch", "kernel", "compiler")}
+    op.subject.named("compiler").compiles_reference = True
+    popcorn.tune(lambda: (op.lean(torch.ones(3, 8), otherwise=twice), op(torch.ones(50, 8))))
+    assert [rows for impl, rows, *_ in measured("lean") if impl == "compiler"] == [50]
+    assert [rows for impl, rows, *_ in measured("lean") if impl == "kernel"] == [3, 50]
 
 
 def test_tune_needs_a_function_that_calls_an_op():

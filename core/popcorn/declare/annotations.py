@@ -34,6 +34,7 @@ def declare(
     widths: Sequence[str] | None = None,
     sized_by: Sequence[str] = (),
     empty_results: Callable[[Arguments], Any] | None = None,
+    reads_tables: bool = False,
 ) -> OpSpec:
     name = name or reference.__name__
     if not (name.isidentifier() and name.isascii()):
@@ -90,6 +91,7 @@ def declare(
         slack=slack,
         sized_by=tuple(sized_by),
         empty_results=empty_results,
+        reads_tables=reads_tables,
         optional_returns=tuple(at for at, members in enumerate(results) if type(None) in members),
     )
     return replace(spec, tensors=tuple(_with_domain(spec, param) for param in tensors))

@@ -99,6 +99,7 @@ class OpSpec:
     `empty_results` marks a reference that no compiler can trace, because it loops over a length or reads a tensor's
     values. It takes the arguments by name, and returns empty tensors like the reference's results.
     The results at the positions in `optional_returns` are None in some calls.
+    `reads_tables` marks an op with small inputs that a model computes in its forward, and that many elements share.
     """
 
     name: str
@@ -120,6 +121,7 @@ class OpSpec:
     sized_by: tuple[str, ...] = ()
     empty_results: Callable[[Arguments], Any] | None = None
     optional_returns: tuple[int, ...] = ()
+    reads_tables: bool = False
     positional: tuple[str, ...] = field(init=False)
     keyword_only: tuple[str, ...] = field(init=False)
     # Boundaries that may be int32 or int64. The judge tries both, so one pass covers both.

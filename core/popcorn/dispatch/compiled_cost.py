@@ -13,6 +13,8 @@ from popcorn.evidence.record import REFERENCE
 BOUNDARY_US = 30.0
 # What is left of an inlined op's own time once it shares its reads and writes with its neighbours.
 FUSED_SHARE = 0.9
+# Inductor fuses the making of a table into its reader, and so computes each entry again for every element.
+TABLE_SHARE = 3.5
 
 
 def for_compiled_code(
@@ -22,7 +24,8 @@ def for_compiled_code(
     reference = next(each for each in eager if each.impl.name == REFERENCE)
     compiled = next((each for each in eager if each.impl.compiles_reference), None)
     if spec.empty_results is None:
-        inlined = _inlined(call, compiled if compiled and not compiled.objection else reference, not spec.sizes.scratch)
+        share = TABLE_SHARE if spec.reads_tables else 1.0 if spec.sizes.scratch else FUSED_SHARE
+        inlined = _inlined(compiled if compiled and not compiled.objection else reference, share)
     else:
         timed = reference.expected is not None and forward_of(reference).expected is not None
         inlined = _called(call, reference, forward_of) if timed else reference
@@ -35,11 +38,11 @@ def for_compiled_code(
     return priced
 
 
-def _inlined(call: Call, candidate: Candidate, fuses: bool) -> Candidate:
+def _inlined(candidate: Candidate, share: float) -> Candidate:
     if (timing := candidate.expected) is None:
         return candidate
     own = timing.host_us if timing.busy_us is None else timing.busy_us
-    return replace(candidate, cost=own * (FUSED_SHARE if fuses else 1.0) / candidate.unit_us)
+    return replace(candidate, cost=own * share / candidate.unit_us)
 
 
 def _called(call: Call, candidate: Candidate, forward_of: Callable[[Candidate], Candidate]) -> Candidate:

@@ -58,9 +58,9 @@ class Examiner:
         return [impl for impl in takers if not self._has_record(impl, case, device, timed)]
 
     def _has_record(self, impl: Implementation, case: Case, device: torch.device, timed: bool) -> bool:
-        kind = self._spec.kind(case)
+        kind, baseline = self._spec.kind(case), impl.name == REFERENCE
         return any(
-            entry.status != "pass" or (entry.thorough and (entry.timing is not None or not timed))
+            entry.status != "pass" or ((entry.thorough or baseline) and (entry.timing is not None or not timed))
             for entry, remoteness, *_ in self._ledger.fresh(impl.name, environment_of(device))
             if remoteness == 0 and entry.kind == kind and entry.dims == case.dims
         )

@@ -19,6 +19,8 @@ from popcorn.measure.trial import as_outputs, autocast, neutral_modes, random_li
 GPU_SECONDS, CPU_SECONDS = 0.01, 0.05
 # More calls than this could fill the GPU's launch queue, which would stall the host.
 MOST_QUEUED_CALLS = 15
+# A call that keeps the host this long has filled that queue or waited for the GPU, and is not worth many repeats.
+SLOW_HOST_SECONDS = 0.05
 _CYCLES_PER_SECOND = 2e9
 
 
@@ -85,7 +87,12 @@ def _time_on_gpu(step: Step) -> Timing:
     warm_ups = repeats if repeats > 3 else 1
     for _ in range(warm_ups):
         step()
-    host_estimate = min((time.perf_counter() - started) / warm_ups, 0.005)
+    host = (time.perf_counter() - started) / warm_ups
+    if host > SLOW_HOST_SECONDS and first_wall > SLOW_HOST_SECONDS:
+        torch.cuda.synchronize()
+        walls = _summary([first_wall, time.perf_counter() - started])
+        return Timing(*walls, *walls, peak, held)
+    host_estimate = min(host, 0.005)
     for margin in (1.5, 5.0):
         if samples := _behind_blocker(step, repeats, margin * (host_estimate + 2e-5) * repeats + 2e-4):
             return Timing(*_summary(samples[0]), *_summary(samples[1]), peak, held)

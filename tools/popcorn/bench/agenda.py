@@ -12,6 +12,7 @@ from popcorn import DeclarationError, Op
 from popcorn.bench.cluster.shards import Shard
 from popcorn.bench.lookup import unknown
 from popcorn.bench.terminal import CommandError, Exit, say
+from popcorn.bench.untuned import labelled
 from popcorn.declare.case import Case, dtype_named
 from popcorn.declare.plan import Planned, plan
 from popcorn.dispatch.backends import manifests
@@ -26,12 +27,13 @@ from popcorn.measure.probe import WHOLE_LIMIT
 
 @dataclass(frozen=True)
 class Task:
-    """`memory` estimates the bytes that it needs on the device."""
+    """`memory` estimates the bytes that it needs on the device. `untuned` names a package that must not search."""
 
     op: str
     impl: str
     planned: Planned
     memory: int
+    untuned: str | None = None
 
 
 @dataclass
@@ -119,6 +121,7 @@ def jobs(
     known: Sequence[Store],
     workload: Sequence[Item] | None = None,
     shard: Shard | None = None,
+    untuned: bool = False,
 ) -> list[Job]:
     """What `known` lacks, most useful first.
 
@@ -130,13 +133,13 @@ def jobs(
     mine = set((shard or Shard(1, 1)).share(_rounds(whole)))
     grouped: dict[Any, Job] = {}
     for op in (op for op in ops if op.name in chosen and op.name in whole):
-        have = _recorded(op, device, known)
+        have = _recorded(op, device, known, untuned)
         opening = _opening(whole[op.name], chosen[op.name])
         for index, step in enumerate(whole[op.name]):
             if (op.name, index) not in mine:
                 continue
             planned, memory = step.planned, None
-            for impl in _lacking(op, chosen[op.name], planned, have, REFERENCE in backends):
+            for impl, wanted in _lacking(op, chosen[op.name], planned, have, REFERENCE in backends):
                 slow = bool(impl.manifest and impl.manifest.slow_to_compile)
                 first = index in opening and (planned.timed or impl.name in opening[index])
                 late = slow and not first and planned.tier > int(planned.timed)
@@ -144,7 +147,8 @@ def jobs(
                 key = (op.name, rank, late and (impl.name, planned.timed), planned.tier, step.group)
                 job = grouped.setdefault(key, Job((rank, planned.tier, step.place)))
                 memory = memory or _memory(op, planned.case)
-                job.tasks.append(Task(op.name, impl.name, planned, memory[impl.name == REFERENCE]))
+                package = impl.manifest.autotuned if untuned and impl.manifest else None
+                job.tasks.append(Task(op.name, impl.name, wanted, memory[impl.name == REFERENCE], package))
     return sorted(grouped.values(), key=lambda job: job.priority)
 
 
@@ -173,27 +177,31 @@ def _opening(cases: Sequence[Step], impls: Sequence[Implementation]) -> dict[int
     return opening
 
 
-def _recorded(op: Op, device: torch.device, known: Sequence[Store]) -> dict[Any, list[Entry]]:
+def _recorded(op: Op, device: torch.device, known: Sequence[Store], untuned: bool) -> dict[Any, list[Entry]]:
+    """A tuned record settles a case for an untuned run, but not the reverse."""
     place = environment_of(device)
     have = defaultdict(list)
     for entry in (entry for store in known for entry in store.entries(op.name)):
         impl = op.subject.implementations.get(entry.impl)
-        if impl and (entry.environment, entry.library) == (place, impl.library) and not op.subject.staleness(entry):
+        versions = () if impl is None else (impl.library, labelled(impl.library))[: 1 + untuned]
+        if entry.environment == place and entry.library in versions and not op.subject.staleness(entry):
             have[entry.impl, entry.kind, tuple(entry.dims.items())].append(entry)
     return have
 
 
 def _lacking(
     op: Op, impls: Sequence[Implementation], planned: Planned, have: dict[Any, list[Entry]], everything: bool
-) -> Iterator[Implementation]:
-    """The reference needs no checking of its own unless `everything` asks for it."""
+) -> Iterator[tuple[Implementation, Planned]]:
+    """The reference is only timed, with no hazards, unless `everything` asks for them."""
     case = planned.case
     kind, dims = op.spec.kind(case), tuple(case.dims.items())
     for impl in impls:
-        if impl.limit_refusals(case) or (impl.name == REFERENCE and not (planned.timed or everything)):
+        baseline = impl.name == REFERENCE and not everything
+        if impl.limit_refusals(case) or (baseline and not planned.timed):
             continue
-        if not any(_settles(entry, planned) for entry in have.get((impl.name, kind, dims), ())):
-            yield impl
+        wanted = planned._replace(thorough=False) if baseline else planned
+        if not any(_settles(entry, wanted) for entry in have.get((impl.name, kind, dims), ())):
+            yield impl, wanted
 
 
 def _settles(entry: Entry, planned: Planned) -> bool:

@@ -16,6 +16,7 @@ from popcorn.bench.agenda import Job, Task
 from popcorn.bench.process import Process
 from popcorn.bench.terminal import CommandError, Exit
 from popcorn.bench.turns import DeviceLock
+from popcorn.bench.untuned import labelled
 from popcorn.bench.worker import Order, Reply
 from popcorn.evidence.record import Record, Status
 
@@ -233,6 +234,8 @@ class Crew:
             if order.passed:
                 # Its timing failed, or this is the same record again.
                 record = replace(record, thorough=task.planned.thorough)
+            if task.untuned:
+                record = replace(record, library=labelled(KERNELS[task.op].subject.named(task.impl).library))
             waits = record.status == "pass" and task.planned.timed and not order.passed
             if waits:
                 seat.timings.append(Order(task, record))

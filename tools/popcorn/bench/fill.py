@@ -33,7 +33,8 @@ def run(args: argparse.Namespace) -> Exit:
     store = Store(args.out) if args.out else local_store()
     known = [] if args.force else [store] if args.out else all_stores()
     backends = split_names(args.backend)
-    teams = _teams(devices, lambda device: agenda.jobs(ops, backends, device, args.limit, known, workload, args.shard))
+    request = (args.limit, known, workload, args.shard, args.untuned)
+    teams = _teams(devices, lambda device: agenda.jobs(ops, backends, device, *request))
     for problem in dict.fromkeys(problem for each in known for problem in each.problems):
         say(f"warning: {problem}", stderr=True)
     if not (total := _size(teams)):

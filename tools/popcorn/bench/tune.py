@@ -16,7 +16,10 @@ from popcorn.bench import agenda
 from popcorn.bench.arguments import CASE_SECONDS
 from popcorn.bench.terminal import say
 from popcorn.declare import samples
+from popcorn.declare.case import Case
 from popcorn.dispatch import notices
+from popcorn.dispatch.implementation import Implementation
+from popcorn.dispatch.objective import Aim
 from popcorn.dispatch.settings import settings
 from popcorn.dispatch.trace import trace
 from popcorn.dispatch.workload import Item
@@ -60,11 +63,27 @@ def tune(fn: Callable[[], object], *, budget: float | None = None, workers: int 
     return Tuning(tuple(records), tuple(choices))
 
 
+def _aims(op: str, case: Case) -> list[Aim]:
+    """How eager code has asked for this case."""
+    seen = list(KERNELS[op]._router.chooser.seen.values())
+    return [aim for each, _, aim in seen if each == case and not aim.compiled]
+
+
 def _choice(item: Item, device: torch.device) -> Explanation:
     """A case is explained as it was last asked for, since a lean call is ranked apart."""
-    chooser = KERNELS[item.op]._router.chooser
-    aims = [aim for case, _, aim in list(chooser.seen.values()) if case == item.case and not aim.compiled]
-    return chooser.explain(item.case, device, None, aims[-1] if aims else None)
+    aims = _aims(item.op, item.case)
+    return KERNELS[item.op]._router.chooser.explain(item.case, device, None, aims[-1] if aims else None)
+
+
+def _could_run(impl: Implementation, op: str, case: Case) -> bool:
+    """A lean call never runs the compiled reference, which is the slowest to measure."""
+    aims = _aims(op, case)
+    return not (impl.compiles_reference and aims and all(aim.lean for aim in aims))
+
+
+def _for_a_worker(task: agenda.Task) -> bool:
+    impl = KERNELS[task.op].subject.named(task.impl)
+    return bool(impl.name == REFERENCE or impl.manifest) and _could_run(impl, task.op, task.planned.case)
 
 
 def _in_workers(items: list[Item], device: torch.device, workers: int | None, deadline: float) -> list[Record]:
@@ -74,7 +93,7 @@ def _in_workers(items: list[Item], device: torch.device, workers: int | None, de
     ops = [KERNELS[name] for name in dict.fromkeys(item.op for item in items) if KERNELS[name].subject.built_in]
     jobs = agenda.jobs(ops, (), device, None, all_stores(), items)
     for job in jobs:
-        job.tasks = [t for t in job.tasks if t.impl == REFERENCE or KERNELS[t.op].subject.named(t.impl).manifest]
+        job.tasks = list(filter(_for_a_worker, job.tasks))
     journal = fill.Journal(local_store())
     if jobs := [job for job in jobs if job.tasks]:
         if device.type == "cuda":
@@ -93,7 +112,10 @@ def _in_this_process(items: list[Item], device: torch.device, deadline: float) -
     records: list[Record] = []
     for item in items:
         router = KERNELS[item.op]._router
-        if time.monotonic() < deadline and router.examiner.lacking(None, item.case, device, timed=True):
-            arguments = samples.draw(router.spec, item.case, device)
-            records += router.measure(partial(router.examiner.ensure, None, item.case, arguments, device, True))
+        for impl in router.examiner.lacking(None, item.case, device, timed=True):
+            if time.monotonic() < deadline and _could_run(impl, item.op, item.case):
+                arguments = samples.draw(router.spec, item.case, device)
+                records += router.measure(
+                    partial(router.examiner.ensure, impl.name, item.case, arguments, device, True)
+                )
     return records

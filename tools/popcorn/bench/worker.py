@@ -17,6 +17,7 @@ import torch
 from popcorn import KERNELS, PopcornError
 from popcorn.bench.agenda import Task
 from popcorn.bench.lookup import import_modules
+from popcorn.bench.untuned import skip_search
 from popcorn.declare import samples
 from popcorn.evidence.record import Record
 from popcorn.measure.faults import describe, is_out_of_memory
@@ -63,6 +64,8 @@ def _serve(order: Order, device: torch.device, threads: int) -> Reply:
     torch.set_num_threads(threads if order.passed else 1)
     try:
         impl.load()
+        if task.untuned:
+            skip_search(task.untuned)
         arguments = samples.draw(subject.spec, planned.case, device)
         if order.passed:
             record = subject.time(order.passed, arguments, device)

@@ -37,6 +37,7 @@ class _Rotations(Domain):
     lengths=("batch", "seq"),
     rows="seq",
     follows_autocast=False,
+    reads_tables=True,
 )
 def llama4_rope(
     q: Float[Tensor, "batch seq q_heads head_dim"],

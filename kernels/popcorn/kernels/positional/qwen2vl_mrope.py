@@ -30,6 +30,7 @@ def _check_sections(sections: Sequence[int], head_dim: int) -> None:
     lengths=("batch", "seq"),
     rows="seq",
     follows_autocast=False,
+    reads_tables=True,
 )
 def qwen2vl_mrope(
     q: Float[Tensor, "batch q_heads seq head_dim"],

@@ -45,6 +45,7 @@ def _one_kv_head(arguments: Arguments) -> Arguments:
     lengths=("batch", "seq", "cos_batch"),
     rows="seq",
     follows_autocast=False,
+    reads_tables=True,
 )
 def rope(
     q: Float[Tensor, "batch q_heads seq head_dim"],

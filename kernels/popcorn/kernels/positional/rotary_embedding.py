@@ -30,6 +30,7 @@ def _heads(heads: int, head_dim: int, half: int) -> dict[str, int]:
     lengths=("batch", "seq"),
     rows="seq",
     follows_autocast=False,
+    reads_tables=True,
 )
 def rotary_embedding(
     x: Float[Tensor, "batch seq heads head_dim"],

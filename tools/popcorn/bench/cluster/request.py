@@ -21,7 +21,7 @@ from popcorn.evidence.store import local_root
 
 _MINUTES = 120
 _CORES_A_GPU = 8
-_PLAN_FLAGS = ("backend", "workload", "limit", "shards", "device", "dir")
+_PLAN_FLAGS = ("backend", "workload", "limit", "untuned", "shards", "device", "dir")
 
 
 def new_submission(args: argparse.Namespace) -> Submission:
@@ -42,6 +42,7 @@ def new_submission(args: argparse.Namespace) -> Submission:
     command = ["fill", *ops, f"--device={device}", *(f"--backend={backend}" for backend in backends)]
     command += [f"--import={module}" for module in args.modules] + _worker_flags(args)
     command += [f"--limit={args.limit}"] if args.limit else []
+    command += ["--untuned"] if args.untuned else []
     if args.workload:
         # The shards must split the same cases, even if the file changes before the last one starts.
         folder.mkdir(parents=True, exist_ok=True)

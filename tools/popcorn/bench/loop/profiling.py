@@ -58,12 +58,16 @@ def run(args: argparse.Namespace) -> int:
         except CandidateLost as lost:
             say(f"{(folder / 'log').read_text(errors='replace')}popcorn: error: {lost}", stderr=True)
             return EXIT_CODES[lost.outcome]
+        if not args.json:
+            # Nsight Compute replays each launch, and may take minutes.
+            _show_kernels(f"{op.name}{case} by {label} on {loop.place.model}", loop.device, kernels)
         launches = _under_nsight(loop, order, folder) if loop.device.type == "cuda" and not args.no_ncu else []
     if args.json:
         about = {"op": op.name, "impl": label, "case": str(case), "device": loop.place.model}
         print_json(about | {"kernels": kernels, "nsight": [each._asdict() for each in launches]})
-    else:
-        _show(f"{op.name}{case} by {label} on {loop.place.model}", loop.device, kernels, launches)
+    elif launches:
+        headers = ["kernel", "grid", "block", "time", "memory %", "compute %", "occupancy %", "registers"]
+        show_table("Nsight Compute: each launch, from cold caches", headers, map(_launch_row, launches))
     return Exit.OK
 
 
@@ -130,7 +134,7 @@ def _under_nsight(loop: Loop, order: _Order, folder: Path) -> list[nsight.Launch
     return launches
 
 
-def _show(title: str, device: torch.device, kernels: list[dict[str, Any]], launches: list[nsight.Launch]) -> None:
+def _show_kernels(title: str, device: torch.device, kernels: list[dict[str, Any]]) -> None:
     total = sum(each["time_us"] for each in kernels)
     rows = [
         [k["name"][:_LONGEST_NAME], f"{k['count']:g}", duration(k["time_us"]), f"{k['time_us'] / (total or 1):.0%}"]
@@ -138,9 +142,6 @@ def _show(title: str, device: torch.device, kernels: list[dict[str, Any]], launc
     ]
     show_table(title, ["kernel" if device.type == "cuda" else "operator", "count", "time", "share"], rows)
     say(f"{duration(total)} a call in all.")
-    if launches:
-        headers = ["kernel", "grid", "block", "time", "memory %", "compute %", "occupancy %", "registers"]
-        show_table("Nsight Compute: each launch, from cold caches", headers, map(_launch_row, launches))
 
 
 def _launch_row(launch: nsight.Launch) -> list[str]:

@@ -20,4 +20,5 @@ MANIFEST = Manifest(
     min_capability=(8, 0),
     interpretable=True,
     slow_to_compile=True,
+    autotuned="fla",
 )
