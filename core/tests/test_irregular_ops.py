@@ -13,6 +13,7 @@ from popcorn.declare.plan import plan, usual_case
 from popcorn.declare.samples import draw, resize
 from popcorn.dispatch.workload import read_workload
 from popcorn.measure.judge import judge
+from popcorn.measure.memo import Memo
 
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
 CPU = torch.device("cpu")
@@ -156,3 +157,23 @@ def test_a_wrong_gradient_of_a_sum_is_a_breach_only_if_its_layout_is_the_cause(l
     case = usual_case(doubled.spec, {"n": 9}, "float32", True)
     verdict = judge(doubled.spec, wrong, case, draw(doubled.spec, case, CPU), CPU, thorough=True)
     assert "the incoming gradient of a sum" in verdict.reason and verdict.breach == breach
+
+
+def test_a_memo_spares_the_reference_and_changes_no_verdict():
+    runs = []
+
+    def doubled(x: Float[Tensor, "... hidden"]):
+        runs.append(x.dtype)
+        return x * 2
+
+    spec = popcorn.register_kernel()(doubled).spec
+    case, memo, cpu = usual_case(spec, {"...": 5, "hidden": 8}, "float32", True), Memo(), torch.device("cpu")
+
+    def status(function, seed=0):
+        runs.clear()
+        return judge(spec, function, case, draw(spec, case, cpu, seed), cpu, True, memo).status
+
+    assert status(lambda x: x + x) == "pass" and torch.float64 in runs
+    assert status(lambda x: x + x) == "pass" and torch.float64 not in runs
+    assert status(lambda x: x * 2.01) == "fail"
+    assert status(lambda x: x + x, seed=1) == "pass" and torch.float64 in runs

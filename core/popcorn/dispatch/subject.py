@@ -14,6 +14,7 @@ from popcorn.evidence.cache import Entry
 from popcorn.evidence.environment import environment_of
 from popcorn.evidence.live_fingerprint import LiveFingerprint
 from popcorn.evidence.record import JUDGE_VERSION, Fingerprints, Record, Size, Status
+from popcorn.measure.memo import Memo
 
 
 def size_of(spec: OpSpec, case: Case) -> Size:
@@ -80,11 +81,17 @@ class Subject:
         )
 
     def check(
-        self, impl: Implementation, case: Case, arguments: Arguments, device: torch.device, thorough: bool
+        self,
+        impl: Implementation,
+        case: Case,
+        arguments: Arguments,
+        device: torch.device,
+        thorough: bool,
+        memo: Memo | None = None,
     ) -> Record:
         from popcorn.measure.judge import judge
 
-        verdict = judge(self.spec, impl.load(), case, arguments, device, thorough)
+        verdict = judge(self.spec, impl.load(), case, arguments, device, thorough, memo)
         record = self.record(impl, case, device, verdict.status, verdict.reason)
         found = {"breach": verdict.breach, "deviations": verdict.deviations, "first_call_s": verdict.first_call_s}
         return replace(record, thorough=thorough, **found)  # type: ignore[arg-type]

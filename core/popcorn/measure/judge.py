@@ -14,6 +14,7 @@ from popcorn.declare.spec import Arguments, OpSpec
 from popcorn.evidence.record import Deviation, Status
 from popcorn.measure.faults import describe, is_out_of_memory, scrub
 from popcorn.measure.hazards import hazards, other_values
+from popcorn.measure.memo import Memo
 from popcorn.measure.oracle import Oracle
 from popcorn.measure.probe import Probe
 from popcorn.measure.run import Guarded, Run, same_bits
@@ -33,10 +34,16 @@ class Verdict:
 
 
 def judge(
-    spec: OpSpec, function: Callable[..., Any], case: Case, arguments: Arguments, device: torch.device, thorough: bool
+    spec: OpSpec,
+    function: Callable[..., Any],
+    case: Case,
+    arguments: Arguments,
+    device: torch.device,
+    thorough: bool,
+    memo: Memo | None = None,
 ) -> Verdict:
-    """Never raises for the implementation's faults, and never changes `arguments`."""
-    hearing = _Hearing(spec, function, case, device)
+    """Never raises for the implementation's faults, and never changes `arguments`. A `memo` serves one op."""
+    hearing = _Hearing(spec, function, case, device, memo)
     status: Status = "pass"
     reason, breach = "", False
     try:
@@ -60,8 +67,10 @@ def trainable_in(spec: OpSpec, case: Case) -> tuple[str, ...]:
 
 
 class _Hearing:
-    def __init__(self, spec: OpSpec, function: Callable[..., Any], case: Case, device: torch.device) -> None:
-        self.spec, self.function, self.case, self.device = spec, function, case, device
+    def __init__(
+        self, spec: OpSpec, function: Callable[..., Any], case: Case, device: torch.device, memo: Memo | None
+    ) -> None:
+        self.spec, self.function, self.case, self.device, self.memo = spec, function, case, device, memo
         self.current, self.contract = "", False
         self.closest: dict[str, Deviation] = {}
         self.first_call_s: float | None = None
@@ -119,7 +128,7 @@ class _Hearing:
 
     def _try(self, trial: Trial, probe: Probe) -> Oracle:
         self.current, self.contract = trial.name, trial.contract
-        oracle = Oracle(self.spec, trial, probe)
+        oracle = Oracle(self.spec, trial, probe, self.memo)
         started = time.perf_counter()
         with trial.context():
             run = Run(self.spec, self.function, trial)
@@ -140,7 +149,7 @@ class _Hearing:
         self.current = "two calls before one backward"
         first = replace(base, name=self.current, arguments=_dense(base.arguments))
         second = replace(first, arguments=other_values(self.spec, first.arguments))
-        oracle, run = Oracle(self.spec, first, probe), Run(self.spec, self.function, first)
+        oracle, run = Oracle(self.spec, first, probe, self.memo), Run(self.spec, self.function, first)
         run.forward()
         kept = [output.detach().clone() for output in run.outputs]
         later = Run(self.spec, self.function, second)

@@ -14,6 +14,7 @@ from popcorn.evidence.record import Deviation
 from popcorn.measure import deviation
 from popcorn.measure.deviation import Errors
 from popcorn.measure.faults import describe, is_out_of_memory, is_sticky
+from popcorn.measure.memo import Memo
 from popcorn.measure.probe import Probe
 from popcorn.measure.run import Run, aliases
 from popcorn.measure.trial import (
@@ -40,8 +41,8 @@ class _Promised(NamedTuple):
 
 
 class Oracle:
-    def __init__(self, spec: OpSpec, trial: Trial, probe: Probe) -> None:
-        self.spec, self.trial, self.probe = spec, trial, probe
+    def __init__(self, spec: OpSpec, trial: Trial, probe: Probe, memo: Memo | None = None) -> None:
+        self.spec, self.trial, self.probe, self._memo = spec, trial, probe, memo
         self.arguments = probe.arguments(trial.arguments)
         self.deviations: list[Deviation] = []
         self.too_noisy: list[str] = []
@@ -77,7 +78,7 @@ class Oracle:
         """Raises Mismatch. The reference's own error is measured only if the floor alone does not admit a tensor."""
         got = self.probe.results(outputs, gradients)
         upstream = [None if g is None else self.probe.output(g, at) for at, g in enumerate(upstream)]
-        truths = self._evaluate(Tensor.double, upstream, precise=True)
+        truths = self._recall("truth", Tensor.double, upstream, precise=True)
         yardsticks: list[Results] = []
         for name, value in got.items():
             truth = truths[name]
@@ -90,8 +91,8 @@ class Oracle:
                 continue
             elif not self._within_budget(name, value, truth, name not in gradients, []):
                 yardsticks = yardsticks or [
-                    self._evaluate(lambda tensor: tensor, upstream, precise=False),
-                    self._evaluate(self._nudged, upstream, precise=True),
+                    self._recall("own", lambda tensor: tensor, upstream, precise=False),
+                    self._recall("nudged", self._nudged, upstream, precise=True),
                 ]
                 others = [other for results in yardsticks if (other := results[name]) is not None]
                 self._within_budget(name, value, truth, name not in gradients, others)
@@ -155,6 +156,14 @@ class Oracle:
         if not outputs or not all(isinstance(output, Tensor) for output in outputs):
             raise Unjudgeable("the reference must return a tensor or a tuple of tensors")
         return tensors, outputs
+
+    def _recall(self, what: str, convert: Any, upstream: Gradients, precise: bool) -> Results:
+        if self._memo is None:
+            return self._evaluate(convert, upstream, precise)
+        trial, inputs = self.trial, [*self.arguments.values(), *upstream]
+        key = (what, trial.name, trial.trainable, trial.autocast, trial.grad_enabled)
+        results: Results = self._memo.recall(key, inputs, lambda: self._evaluate(convert, upstream, precise))
+        return results
 
     def _evaluate(self, convert: Any, upstream: Gradients, precise: bool) -> Results:
         modes = torch.set_grad_enabled(self.trial.grad_enabled) if precise else self.trial.modes()

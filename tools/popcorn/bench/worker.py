@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import os
 import signal
@@ -21,6 +22,7 @@ from popcorn.bench.untuned import skip_search
 from popcorn.declare import samples
 from popcorn.evidence.record import Record
 from popcorn.measure.faults import describe, is_out_of_memory
+from popcorn.measure.memo import Memo
 
 _KILL_ME_WITH_PARENT = 1  # PR_SET_PDEATHSIG
 _WORTH_FREEING = 2**28
@@ -56,6 +58,12 @@ def _die_with_parent() -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
+@functools.lru_cache(1)
+def _memo_for(op: str, case: str) -> Memo | None:
+    """A job checks one case's implementations in a row. A reference that can be traced is quicker to run again."""
+    return None if KERNELS[op].spec.empty_results is None else Memo()
+
+
 def _serve(order: Order, device: torch.device, threads: int) -> Reply:
     task, planned = order.task, order.task.planned
     subject = KERNELS[task.op].subject
@@ -68,9 +76,11 @@ def _serve(order: Order, device: torch.device, threads: int) -> Reply:
             skip_search(task.untuned)
         arguments = samples.draw(subject.spec, planned.case, device)
         if order.passed:
+            _memo_for.cache_clear()
             record = subject.time(order.passed, arguments, device)
         else:
-            record = subject.check(impl, planned.case, arguments, device, planned.thorough)
+            memo = _memo_for(task.op, repr(planned.case))
+            record = subject.check(impl, planned.case, arguments, device, planned.thorough, memo)
         del arguments
     except PopcornError as error:
         return Reply(problem=str(error))

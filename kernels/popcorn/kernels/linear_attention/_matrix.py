@@ -1,5 +1,6 @@
 """What one token does to a state of [key_dim, value_dim], and the annotations that such recurrences share."""
 
+import itertools
 from typing import TypeAlias
 
 from jaxtyping import Float, Int
@@ -22,10 +23,11 @@ HALF_BETA_USES = (
     Use({"output_final_state": True}, ("g",), grad=False),
     Use({"initial_state": True, "output_final_state": True}, ("g", "initial_state"), grad=False),
 )
-# Training that carries a state from one segment to the next.
-CARRYING_USES = tuple(
-    Use({"initial_state": True, "output_final_state": True}, (*gates, "initial_state"))
-    for gates in (("g", "beta"), ("g",))
+# Each way to train in half precision, since a call of a kind with no pass would run the token loop.
+TRAINING_USES = tuple(
+    Use({"initial_state": resumed, "output_final_state": final, "cu_seqlens": packed}, (*gates, "initial_state"))
+    for gates in (("g", "beta"), ("g",), ())
+    for resumed, final, packed in itertools.product((False, True), repeat=3)
 )
 
 

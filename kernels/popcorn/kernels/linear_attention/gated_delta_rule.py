@@ -3,8 +3,8 @@ from torch import Tensor
 from popcorn import register_kernel
 from popcorn.kernels._gates import Fraction, LogDecay, UnitVectors
 from popcorn.kernels.linear_attention._matrix import (
-    CARRYING_USES,
     HALF_BETA_USES,
+    TRAINING_USES,
     Edges,
     Keys,
     Scalars,
@@ -24,7 +24,7 @@ from popcorn.kernels.linear_attention._stateful import head_dims, stateful
         [head_dims(32, 128, 128), head_dims(6, 256, 512)],
         {"k": UnitVectors(), "g": LogDecay(), "beta": Fraction()},
         gates=["g", "beta"],
-        more_uses=[*HALF_BETA_USES, *CARRYING_USES],
+        more_uses=[*HALF_BETA_USES, *TRAINING_USES],
     ),
 )
 def gated_delta_rule(

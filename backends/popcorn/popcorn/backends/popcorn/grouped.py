@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from popcorn.backends.popcorn.configs import capacity
 from popcorn.backends.popcorn.language import INTERPRETED, steps, write
 from popcorn.backends.popcorn.launch import Kernel
 from popcorn.backends.popcorn.rows import covering_block
@@ -73,17 +74,18 @@ def weight_gradient(
     result_ptr: tl.tensor,
     inner: int,
     width: int,
+    HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """One program sums a tile over all of a group's rows, so the order is fixed and an empty group gets zeros."""
-    across, down = (width + WIDTH - 1) // WIDTH, (inner + WIDTH - 1) // WIDTH
+    across, down = (width + WIDTH - 1) // WIDTH, (inner + HEIGHT - 1) // HEIGHT
     program = tl.program_id(0)
     group = (program // (across * down)).to(tl.int64)
-    feature = (program // across % down * WIDTH + tl.arange(0, WIDTH))[:, None]
+    feature = (program // across % down * HEIGHT + tl.arange(0, HEIGHT))[:, None]
     column = (program % across * WIDTH + tl.arange(0, WIDTH))[None, :]
     end = tl.load(edges_ptr + group + 1)
-    total = tl.zeros((WIDTH, WIDTH), tl.float32)
+    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for at in steps(tl.load(edges_ptr + group), end, STEP):
         row = at + tl.arange(0, STEP).to(tl.int64)
         left = tl.load(rows_ptr + row[None, :] * inner + feature, (row[None, :] < end) & (feature < inner), 0.0)
@@ -103,21 +105,31 @@ class Groups:
         (count, inner), width = rows.shape, weights.shape[2]
         transposed = weights.mT.is_contiguous()
         tile = 16 if count <= 16 * self.count else 64 if count <= 128 * self.count else 128
+        across = _widest_tile(rows) if tile == 128 else WIDTH
         result = rows.new_empty(count, width)
         product.launch(
-            (count // tile + min(self.count, count)) * -(-width // WIDTH), 8 if tile == 128 else 4,
+            (count // tile + min(self.count, count)) * -(-width // across), 8 if tile == 128 else 4,
             rows, weights if transposed else weights.contiguous(), self.edges, result,
-            self.count, inner, width, transposed, covering_block(self.count), tile, WIDTH, _step(rows.dtype),
+            self.count, inner, width, transposed, covering_block(self.count), tile, across, _step(rows.dtype),
         )  # fmt: skip
         return result
 
-    def outer(self, rows: Tensor, upstream: Tensor) -> Tensor:
-        """Each group's `rows.T @ upstream`."""
+    def outer(self, rows: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
+        """Each group's `rows.T @ upstream`, rounded once, to `dtype`."""
         inner, width = rows.shape[1], upstream.shape[1]
-        result = rows.new_empty(self.count, inner, width)
-        programs = self.count * -(-inner // WIDTH) * -(-width // WIDTH)
-        weight_gradient.launch(programs, 8, rows, upstream, self.edges, result, inner, width, WIDTH, _step(rows.dtype))
+        result = rows.new_empty(self.count, inner, width, dtype=dtype)
+        across = _widest_tile(rows) if len(rows) > 128 * self.count else WIDTH
+        weight_gradient.launch(
+            self.count * -(-inner // WIDTH) * -(-width // across), 8,
+            rows, upstream, self.edges, result, inner, width, WIDTH, across, _step(rows.dtype),
+        )  # fmt: skip
         return result
+
+
+def _widest_tile(rows: Tensor) -> int:
+    """Tensor cores run faster on a tile twice as wide, if three steps of it fit in shared memory."""
+    fits = capacity(rows.get_device())[1] > 3 * 3 * WIDTH * STEP_BYTES
+    return 2 * WIDTH if fits and rows.itemsize == 2 else WIDTH
 
 
 def _step(dtype: torch.dtype) -> int:

@@ -29,7 +29,7 @@ class _Dense:
     def times(self, rows: Tensor, weight: Tensor) -> Tensor:
         return rows @ weight
 
-    def outer(self, rows: Tensor, upstream: Tensor) -> Tensor:
+    def outer(self, rows: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
         return upstream.T @ rows
 
 
@@ -41,6 +41,7 @@ class _Routed(Groups):
         scores, chosen = logits.flatten(0, 1).float().sort(dim=-1, descending=True, stable=True)
         self.by_token, self.chosen = scores[:, :top_k].softmax(-1), chosen[:, :top_k]
         experts, self.order = self.chosen.flatten().sort(stable=True)
+        self.places = self.order.argsort()
         self.shares = self.by_token.flatten()[self.order, None]
         super().__init__(torch.searchsorted(experts, torch.arange(logits.shape[-1] + 1, device=logits.device)))
 
@@ -58,7 +59,7 @@ class _Routed(Groups):
 
     def _unsorted(self, rows: Tensor) -> Tensor:
         """[tokens, top_k, ...]. Adding rows straight into their tokens would give other bits on each run."""
-        return torch.empty_like(rows).index_copy_(0, self.order, rows).view(*self.chosen.shape, *rows.shape[1:])
+        return rows.index_select(0, self.places).view(*self.chosen.shape, *rows.shape[1:])
 
 
 def _prepared(inputs: Sequence[Any], top_k: int, dtype: torch.dtype) -> tuple[_Dense | _Routed, Tensor]:
@@ -115,7 +116,7 @@ class _Mlp(torch.autograd.Function):
             if for_logits and isinstance(experts, _Routed):
                 found[4] = experts.logits_gradient((of_hidden.float() * hidden).sum(1))
             if for_down:
-                found[3] = experts.outer(_shared_out(hidden, experts.shares), of_rows)
+                found[3] = experts.outer(_shared_out(hidden, experts.shares), of_rows, inputs[3].dtype)
             del hidden, of_rows
             if not (for_x or for_gate or for_up):
                 return tuple(found)
@@ -126,8 +127,8 @@ class _Mlp(torch.autograd.Function):
                 found[0] = experts.gather(of_rows).view(inputs[0].shape)
             if for_gate or for_up:
                 rows = experts.spread(tokens)
-                found[1] = experts.outer(rows, of_gate) if for_gate else None
-                found[2] = experts.outer(rows, of_up) if for_up else None
+                found[1] = experts.outer(rows, of_gate, inputs[1].dtype) if for_gate else None
+                found[2] = experts.outer(rows, of_up, inputs[2].dtype) if for_up else None
         return tuple(found)
 
 
