@@ -1,10 +1,14 @@
 """What a Hopper GPU would be given from the shipped records, worked out with no GPU."""
 
+import itertools
+from collections import Counter
+
 import pytest
 import torch
 
 from popcorn import KERNELS
 from popcorn.bench.cli import main
+from popcorn.bench.support import matrix
 from popcorn.declare.plan import dims_for, plan, usual_case
 from popcorn.dispatch.objective import Aim
 from popcorn.dispatch.router import Router
@@ -12,7 +16,7 @@ from popcorn.evidence.environment import Environment
 from popcorn.evidence.store import shipped_store
 
 GPU = torch.device("cuda", 0)
-# What has been measured in full, and must stay so. docs/support.md shows the rest.
+# What has been measured in full, and must stay so. The other ops and backends have only their first cases.
 SWEPT_BACKENDS = ("torch", "inductor", "liger", "popcorn", "quack")
 SWEPT = [
     *("rms_norm", "add_rms_norm", "layer_norm", "rms_norm_gated", "swiglu", "geglu", "softmax"),
@@ -24,14 +28,15 @@ SWEPT = [
 def explain_on(monkeypatch):
     monkeypatch.setattr("popcorn.dispatch.backends.device_refusal", lambda manifest, device: None)
 
-    def explain_on(arch, name, tokens, grad, libraries=None, aim=None):
+    def explain_on(arch, name, tokens, grad, libraries=None, aim=None, changes=None, float32=()):
         place = Environment("Another GPU", "Another GPU", arch, "2.13.0", "3.7.1")
         versions = {"torch": "2.13.0", "triton": "3.7.1"} | (libraries or {})
         monkeypatch.setattr("popcorn.dispatch.backends.library_version", lambda names: versions.get(names[0]))
         for module in ("selection", "chooser"):
             monkeypatch.setattr(f"popcorn.dispatch.{module}.environment_of", lambda device: place)
         spec = KERNELS[name].spec
-        case = usual_case(spec, dims_for(spec, tokens, spec.sizes.models[0]), "bfloat16", grad)
+        case = usual_case(spec, dims_for(spec, tokens, spec.sizes.models[0]), "bfloat16", grad, changes)
+        case = case._replace(dtypes=case.dtypes | {name: "float32" for name in float32 if name in case.dtypes})
         return Router(KERNELS[name].subject).chooser.explain(case, GPU, None, aim)
 
     return explain_on
@@ -77,10 +82,29 @@ def test_a_librarys_recorded_fault_keeps_it_out(explain_on):
     assert "a row of -inf" in next(each.objection for each in explanation.candidates if each.impl.name == "liger")
 
 
-def test_an_op_with_no_record_gets_the_reference_whatever_is_installed(explain_on):
-    libraries = {"liger-kernel": "0.8.7", "flash-linear-attention": "0.6.2"}
-    unmeasured = [name for name in KERNELS if not shipped_store().entries(name)]
-    assert [name for name in unmeasured if explain_on("sm_90", name, 1024, True, libraries).backend != "torch"] == []
+def test_every_op_has_a_pass_and_each_library_keeps_its_count():
+    support = matrix.build(list(KERNELS.values()), shipped_store())
+    assert [name for name in KERNELS if not support.counted(name)] == []
+    passes = Counter(backend for name in KERNELS for backend in support.counted(name))
+    assert Counter(fla=72, liger=24, quack=5, unsloth=6, fa4=2) - passes == Counter()
+
+
+@pytest.mark.parametrize("name", ["gated_delta_rule", "kda"])
+@pytest.mark.parametrize("gates", [(), ("g",), ("g", "beta")])
+def test_training_a_delta_rule_in_bf16_needs_no_library_to_escape_the_token_loop(name, gates, explain_on):
+    for flags in itertools.product((False, True), repeat=3):
+        changes = dict(zip(("initial_state", "output_final_state", "cu_seqlens"), flags, strict=True))
+        explanation = explain_on("sm_90", name, 4096, True, changes=changes, float32=(*gates, "initial_state"))
+        assert explanation.backend == "popcorn", explanation
+
+
+def test_untuned_evidence_admits_its_library_and_says_what_it_is(explain_on):
+    explanation = explain_on("sm_90", "gated_delta_rule", 8192, True, {"flash-linear-attention": "0.6.2"})
+    assert explanation.backend == "fla" and "0.6.2+untuned" in str(explanation)
+
+
+def test_ligers_embedding_does_not_train_in_bf16(explain_on):
+    assert explain_on("sm_90", "embedding", 4096, True, {"liger-kernel": "0.8.7"}).backend == "torch"
 
 
 def test_the_shipped_evidence_can_be_ignored(explain_on, monkeypatch):

@@ -17,6 +17,7 @@ def _ratio(results, one, other, figure):
 
 
 def _drift(results, name):
+    """The loss's largest distance from the unpatched model's, as a share of that."""
     pairs = zip(results[name]["losses"], results["unpatched"]["losses"], strict=True)
     return max(abs(found - expected) / expected for found, expected in pairs)
 
@@ -61,12 +62,13 @@ def _by_work(kernel_ms):
 
 
 def table(results):
-    headers = ["Variant", "Tokens/s", "Peak GiB", "Last loss", *(f"{work}, ms" for work in WORK)]
+    headers = ["Variant", "Tokens/s", "Peak GiB", "Last loss", "Loss drift", *(f"{work}, ms" for work in WORK)]
     lines = ["", f"| {' | '.join(headers)} |", "|---" * len(headers) + "|"]
     for name, result in _trained(results).items():
         peak = "" if result["peak_gib"] is None else f"{result['peak_gib']:.1f}"
         figures = f"{result['tokens_per_s']:,.0f} | {peak} | {result['losses'][-1]:.4f}"
-        lines.append(f"| {name} | {figures} | {_by_work(result['kernel_ms'])} |")
+        drift = f"{_drift(results, name):.1%}" if "unpatched" in results else ""
+        lines.append(f"| {name} | {figures} | {drift} | {_by_work(result['kernel_ms'])} |")
     lines += ["", "| What | Measured | Target |", "|---|---|---|"]
     for what, compute, more, target in TARGETS:
         measured = "not measured"

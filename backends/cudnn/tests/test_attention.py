@@ -50,6 +50,15 @@ def test_the_real_operator_binds_the_arguments_forward_and_backward(approved):
     assert [each.shape for each in (output, *gradients)] == [given[name].shape for name in "qqkv"]
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
+def test_the_operator_gets_every_incoming_gradient_in_a_models_layout(order, approved):
+    _, output = run("meta")
+    arrived = []
+    output.grad_fn.next_functions[0][0].register_prehook(lambda gradients: arrived.append(gradients[0]))
+    output.backward(torch.empty_permuted(output.shape, order, dtype=output.dtype, device="meta"))
+    assert arrived[0].transpose(1, 2).is_contiguous()
+
+
 @pytest.mark.parametrize(("causal", "dtype", "autocast"), [(False, "float32", "bfloat16"), (True, "bfloat16", None)])
 def test_a_mask_that_starts_at_the_first_key_is_moved_to_the_last(causal, dtype, autocast, approved, monkeypatch):
     def on_the_cpu(q, k, v, bias, compute_log_sumexp, is_causal, scale):
@@ -68,4 +77,7 @@ def test_it_refuses_a_call_that_would_be_mostly_padding(seq, causal, taken):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_the_kernel_passes():
-    assert_passes("attn", "cudnn", small_case("attn", tokens=300, causal=True), torch.device("cuda", 0), thorough=True)
+    case, gpu = small_case("attn", tokens=300, causal=True), torch.device("cuda", 0)
+    # The reference goes first, since the two share torch's plans.
+    assert_passes("attn", "torch", case, gpu)
+    assert_passes("attn", "cudnn", case, gpu, thorough=True)

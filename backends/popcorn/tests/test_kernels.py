@@ -65,8 +65,9 @@ def test_second_order_gradients_are_refused_and_not_dropped(triton_device):
         torch.autograd.grad(KERNELS["swiglu"](x, x, backend="popcorn").sum(), x, create_graph=True)
 
 
-@pytest.mark.parametrize("seq", [100, 300])
-def test_experts_with_several_tiles_of_rows_and_columns(seq, triton_device):
+@pytest.mark.parametrize(("seq", "shared_kib"), [(100, 100), (300, 100), (300, 228)])
+def test_experts_with_several_tiles_of_rows_and_columns(seq, shared_kib, triton_device, monkeypatch):
+    monkeypatch.setattr("popcorn.backends.popcorn.grouped.capacity", lambda device: (2, shared_kib * 1024))
     op = KERNELS["momoe"]
     dims = {"batch": 1, "seq": seq, "hidden": 136, "experts": 3, "intermediate": 130, "top_k": 2}
     verdict = verdict_on(op, usual_case(op.spec, dims, "bfloat16", True), triton_device, thorough=False)

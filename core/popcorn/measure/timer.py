@@ -21,6 +21,8 @@ GPU_SECONDS, CPU_SECONDS = 0.01, 0.05
 MOST_QUEUED_CALLS = 15
 # A call that keeps the host this long has filled that queue or waited for the GPU, and is not worth many repeats.
 SLOW_HOST_SECONDS = 0.05
+# A token loop that takes longer is timed once. Its forward must be slow too, or compiling could be the cause.
+ONCE_SECONDS = 1.0
 _CYCLES_PER_SECOND = 2e9
 
 
@@ -75,13 +77,18 @@ def _time_on_host(step: Step) -> Timing:
 def _time_on_gpu(step: Step) -> Timing:
     torch.cuda.synchronize()
     before = torch.cuda.memory_allocated()
+    started = time.perf_counter()
     result = step.forward()
+    forward_host = time.perf_counter() - started
     held = torch.cuda.memory_allocated() - before
     del result
     torch.cuda.reset_peak_memory_stats()
     first_wall = _walls(step, torch.cuda.synchronize, 1)[0]
     peak = torch.cuda.max_memory_allocated() - before
 
+    if min(first_wall, 10 * forward_host) > ONCE_SECONDS:
+        walls = _summary([first_wall] * 2)
+        return Timing(*walls, *walls, peak, held)
     repeats = _repeats(first_wall, GPU_SECONDS, MOST_QUEUED_CALLS)
     started = time.perf_counter()
     warm_ups = repeats if repeats > 3 else 1

@@ -58,6 +58,13 @@ def _die_with_parent() -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
+@functools.cache
+def _freeze_imports(backend: str) -> None:
+    """A library brings so many objects that each later collection would take a second to walk them."""
+    gc.collect()
+    gc.freeze()
+
+
 @functools.lru_cache(1)
 def _memo_for(op: str, case: str) -> Memo | None:
     """A job checks one case's implementations in a row. A reference that can be traced is quicker to run again."""
@@ -72,6 +79,7 @@ def _serve(order: Order, device: torch.device, threads: int) -> Reply:
     torch.set_num_threads(threads if order.passed else 1)
     try:
         impl.load()
+        _freeze_imports(impl.backend)
         if task.untuned:
             skip_search(task.untuned)
         arguments = samples.draw(subject.spec, planned.case, device)
@@ -97,10 +105,9 @@ def _healthy(device: torch.device, free_memory: bool) -> bool:
     try:
         torch.cuda.synchronize()
         if free_memory:
-            torch.cuda.empty_cache()
-            if torch.cuda.memory_reserved() >= _WORTH_FREEING:
+            if torch.cuda.memory_allocated() >= _WORTH_FREEING:
                 gc.collect()
-                torch.cuda.empty_cache()
+            torch.cuda.empty_cache()
     except RuntimeError:
         return False
     return True

@@ -21,7 +21,9 @@ def _run(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> 
             "torch.backends.cuda.can_use_cudnn_attention(..., debug=True) says why"
         )
     result = cudnn_attention(q, k, v, None, compute_log_sumexp=needs_grad(q, k, v), is_causal=causal, scale=scale)
-    return output_of(result).transpose(1, 2)
+    # torch keeps one backward plan for these inputs, with the first incoming gradient's strides. So it must come as it
+    # does in the reference and in a model: dense, with the heads inside the tokens.
+    return output_of(result[0].transpose(1, 2))
 
 
 @attention_call

@@ -34,6 +34,12 @@ def _planes(case: Case) -> int:
     return case.dims["batch"] * max(case.dims["channels"], case.dims["out_channels"])
 
 
+def _sums_safely(case: Case) -> bool:
+    return not case.grad or case.dtypes["weight"] == "float32" or case.dims["batch"] * case.dims["seq"] <= 40
+
+
+# Whether a token is frequent depends on the data, so a pass on random tokens must not admit longer calls.
+_SHORT_SUMS = Limit("sums gradients in the weight's dtype, so past 40 tokens needs float32 to train", _sums_safely)
 _MULTI_TOKEN = (
     Limit("needs a padded seq of at least kernel_size", _kernel_fits),
     Limit(f"needs batch * channels <= {_GRID}", lambda case: _planes(case) <= _GRID),
@@ -86,7 +92,7 @@ MANIFEST = Manifest(
         ),
         Adapter("multi_token_attention", "attention:multi_token_attention", _MULTI_TOKEN),
         Adapter("neighborhood_attn", "attention:neighborhood_attn", _NEIGHBORHOOD),
-        Adapter("embedding", "experimental:embedding"),
+        Adapter("embedding", "experimental:embedding", (_SHORT_SUMS,)),
         Adapter("int8_int2_matmul", "experimental:int8_int2_matmul", (multiple_of("inner", 128),)),
     ),
     limits=(USUAL_FLOATS,),
