@@ -4,9 +4,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 import popcorn
+from popcorn.bench import roofline
 from popcorn.bench.roofline import Work, best_seen, floor_us, work_of
 from popcorn.declare.annotations import declare
-from popcorn.declare.plan import usual_case
+from popcorn.declare.plan import dims_for, usual_case
+from popcorn.declare.samples import draw
 
 HEAD = {"...": 8192, "hidden": 4096, "vocab": 128256}
 GROUPED = [popcorn.Rule("k", "kv_heads to divide heads", lambda dims: dims["heads"] % dims["kv_heads"] == 0)]
@@ -34,6 +36,15 @@ def test_each_input_output_and_gradient_moves_once(grad):
     assert work_of(spec, case) == Work((1 + grad) * 2 * (2 * 100 * 64 + 64), 0)
     assert floor_us(spec, case, "NVIDIA H200") == pytest.approx(work_of(spec, case).bytes / 4.19e6)
     assert floor_us(spec, case, "an unknown GPU") is None
+
+
+@pytest.mark.parametrize("name", ["attn", "wall_attn", "nsa_compression"])
+def test_flops_are_counted_on_tiny_inputs_however_long_an_ops_checks_are(name, monkeypatch):
+    spec, drawn = popcorn.KERNELS[name].spec, []
+    monkeypatch.setattr(roofline, "_laws", {})
+    monkeypatch.setattr(roofline, "draw", lambda spec, case, device: drawn.append(case) or draw(spec, case, device))
+    roofline.matrix_flops(spec, usual_case(spec, dims_for(spec, 4096, spec.sizes.models[0]), "bfloat16", True))
+    assert 0 < max(case.dims["seq"] for case in drawn) <= 16
 
 
 def test_a_product_costs_one_more_for_each_factor_that_learns():

@@ -119,6 +119,8 @@ def matrix_flops(spec: OpSpec, case: Case) -> int | None:
 def _find_law(spec: OpSpec, case: Case) -> _Law | None:
     """Doubles each dim in turn. One that a rule holds back is tried again after the others."""
     small = dims_for(spec, _TINY_TOKENS, spec.sizes.checks.get("aligned") or {})
+    # A check's lengths cross a kernel's blocks, and would take seconds here once each is doubled.
+    small |= {name: min(small[name], _TINY_TOKENS) for name in spec.lengths if name not in spec.widths}
     dims = spec.fitted({name: size if name in spec.sized_by else small[name] for name, size in case.dims.items()})
     if (before := _products(spec, case._replace(dims=dims))) is None:
         return None
