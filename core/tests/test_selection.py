@@ -6,6 +6,7 @@ import torch
 from toy import CPU, inputs, new_op, record, store, store_times
 
 import popcorn
+from popcorn.declare.manifest import Caution
 from popcorn.declare.plan import usual_case
 from popcorn.evidence.record import Timing
 
@@ -17,6 +18,17 @@ def choice(op, rows=8, hidden=64, grad=False, dtype="float32"):
     return op._router.chooser.explain(
         usual_case(op.spec, {"...": rows, "hidden": hidden}, dtype, grad), CPU, None
     ).backend
+
+
+def test_a_caution_keeps_dispatch_away_but_not_a_forced_call_or_a_check():
+    op, (x, weight) = new_op(), inputs(rows=9)
+    caution = Caution("is wrong for some values past 8 rows", lambda case: case.dims["..."] <= 8)
+    op.register("quick", limits=[caution])(lambda x, weight, bias, gain: op.calls.append(len(x)) or x * weight * gain)
+    store_times(op, torch=100, quick=1)
+    op(x[:8], weight), op(x, weight)
+    assert op.calls == [8] and caution.reason in str(op.explain(x, weight))
+    op(x, weight, backend="quick")
+    assert op.calls == [8, 9] and op.validate(x, weight, backend="quick")[0].status == "pass"
 
 
 def test_no_evidence_means_the_reference_and_one_warning_with_the_command():

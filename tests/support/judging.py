@@ -35,7 +35,7 @@ def assert_passes(name, backend, case, device, thorough=False):
 def main():
     """python tests/support/judging.py OP BACKEND [NAME=VALUE ...] tries every hazard in Triton's interpreter.
 
-    A name is a dim, an option, an optional tensor, `dtype` or `grad`. The implementation's limits are ignored.
+    A name is a dim, an option, an optional tensor, `dtype` or `grad`.
     """
     name, backend, *settings = sys.argv[1:]
     os.environ["TRITON_INTERPRET"] = "1"
@@ -45,8 +45,7 @@ def main():
     spec = KERNELS[name].spec
     dims = {key: given.pop(key) for key in words if key in spec.dims and key not in spec.sized_by}
     case = small_case(name, dims, **given)
-    function, cpu = KERNELS[name].subject.named(backend).load(), torch.device("cpu")
-    verdict = judge(spec, function, case, draw(spec, case, cpu), cpu, thorough=True)
+    verdict = verdict_on(name, backend, case, torch.device("cpu"), thorough=True)
     print(f"{name}[{backend}]{case}\n{verdict.status}: {verdict.reason}")
 
 

@@ -69,13 +69,11 @@ def test_products_follow_autocast(name, device):
     assert_passes(name, "liger", case_of(name, dtype="float32")._replace(autocast="bfloat16"), device)
 
 
-def test_ligers_embedding_stops_counting_a_frequent_token_in_bfloat16_and_so_is_refused(device):
+def test_ligers_embedding_stops_counting_a_frequent_token_in_bfloat16(device):
     case = small_case("embedding", {"vocab": 1, "embedding_dim": 64}, tokens=600)
     arguments = draw(KERNELS["embedding"].spec, case, device)
     weight = arguments["weight"].requires_grad_()
-    with pytest.raises(DispatchError, match="needs float32 to train"):
-        KERNELS["embedding"](**arguments, backend="liger")
-    KERNELS["embedding"].subject.named("liger").load()(**arguments).sum().backward()
+    KERNELS["embedding"](**arguments, backend="liger").sum().backward()
     assert weight.grad.unique().tolist() == [256]
     assert torch.autograd.grad(KERNELS["embedding"].reference(**arguments).sum(), weight)[0].unique().tolist() == [600]
 

@@ -16,6 +16,10 @@ class Limit(NamedTuple):
     allows: Callable[[Case], bool]
 
 
+class Caution(Limit):
+    """For a fault that depends on a call's values. Dispatch stays away, but forcing and measuring go ahead."""
+
+
 def at_most(dim: str, size: int) -> Limit:
     return Limit(f"needs {dim} <= {size}", lambda case: case.dims[dim] <= size)
 

@@ -44,7 +44,7 @@ class Chooser:
         if (frozen := self._frozen(case, device, aim)) is not None:
             return [frozen]
         (assessed, best), is_new = self._assessed(case, device, aim)
-        if any(each.impl.limits and each.impl.limit_refusals(case) for each in best):
+        if any(each.impl.limits and each.impl.objections(case) for each in best):
             best = selection.ranked(self._with_limits(assessed, case, device), aim)
         if is_new and not aim.compiled:
             self._announce(self._with_limits(assessed, case, device), best[0], case, device)
@@ -151,7 +151,7 @@ class Chooser:
 
     @staticmethod
     def _with_limits(assessed: list[Candidate], case: Case, device: torch.device) -> list[Candidate]:
-        refused = {each.impl.name: each.impl.refusals(case, device) for each in assessed}
+        refused = {each.impl.name: each.impl.refusals(case, device) or each.impl.objections(case) for each in assessed}
         reasons = {name: "; ".join(refusal.reason for refusal in found) for name, found in refused.items() if found}
         return [
             replace(each, objection=reasons[each.impl.name], unmeasured=False) if each.impl.name in reasons else each

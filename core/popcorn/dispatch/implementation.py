@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from popcorn.declare.case import Case
-from popcorn.declare.manifest import Limit, Manifest
+from popcorn.declare.manifest import Caution, Limit, Manifest
 from popcorn.declare.spec import OpSpec
 from popcorn.declare.split import Split
 from popcorn.dispatch import backends
@@ -64,6 +64,10 @@ class Implementation:
         return None
 
     def limit_refusals(self, case: Case) -> list[Refusal]:
+        return [Refusal(each.reason) for each in self.limits if not (isinstance(each, Caution) or each.allows(case))]
+
+    def objections(self, case: Case) -> list[Refusal]:
+        """Why dispatch must not choose it: its limits, and its cautions too."""
         return [Refusal(limit.reason) for limit in self.limits if not limit.allows(case)]
 
     def refusals(self, case: Case, device: torch.device) -> list[Refusal]:

@@ -119,7 +119,7 @@ def _guarded(manifest: Manifest) -> Manifest:
         return guarded
 
     def limits(given: Iterable[Limit]) -> tuple[Limit, ...]:
-        return tuple(Limit(reason, guard(allows, f"its limit {reason!r}", False)) for reason, allows in given)
+        return tuple(each._replace(allows=guard(each.allows, f"its limit {each.reason!r}", False)) for each in given)
 
     failed = "could not check this machine"
     return replace(

@@ -91,7 +91,7 @@ class SymbolicCall:
         case = case._replace(dims=case.dims | widths)
         spec.shape_class(case.dims)
         self._is_huge(case)
-        return not impl.limit_refusals(case)
+        return not impl.objections(case)
 
     def require(self, impl: Implementation) -> None:
         """For a forced implementation. Its limits become guards."""

@@ -5,6 +5,7 @@ from popcorn.declare.manifest import (
     FORWARD_ONLY,
     USUAL_FLOATS,
     Adapter,
+    Caution,
     Limit,
     Manifest,
     at_most,
@@ -39,7 +40,7 @@ def _sums_safely(case: Case) -> bool:
 
 
 # Whether a token is frequent depends on the data, so a pass on random tokens must not admit longer calls.
-_SHORT_SUMS = Limit("sums gradients in the weight's dtype, so past 40 tokens needs float32 to train", _sums_safely)
+_SHORT_SUMS = Caution("sums gradients in the weight's dtype, so past 40 tokens needs float32 to train", _sums_safely)
 _MULTI_TOKEN = (
     Limit("needs a padded seq of at least kernel_size", _kernel_fits),
     Limit(f"needs batch * channels <= {_GRID}", lambda case: _planes(case) <= _GRID),
