@@ -9,6 +9,7 @@ from torch import Tensor
 from toy import inputs, new_op, record, scale, store, store_times
 
 import popcorn
+from popcorn.declare.manifest import Caution
 from popcorn.evidence.record import Timing
 
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
@@ -122,6 +123,14 @@ def test_a_frozen_choice_never_falls_back(frozen):
     op.register("b")(scale)
     with pytest.raises(popcorn.DispatchError, match="changed after"):
         op(*inputs(4096))
+
+
+def test_a_frozen_choice_is_not_carried_to_a_length_under_a_caution(frozen):
+    op, path = frozen
+    op.subject.named("a").limits = (Caution("is wrong past 8 rows", lambda case: case.dims["..."] <= 8),)
+    popcorn.load_frozen(path)
+    op(*inputs(8)), op(*inputs(11))
+    assert op.calls == ["a", "b"]
 
 
 def test_a_bad_file_of_choices_is_refused_and_the_last_one_stands(frozen):

@@ -78,7 +78,7 @@ class Frozen:
                 raise refuse(f"{spec.name}, frozen in {self.path}", impl, [refusal])
             if choice.fingerprint != _fingerprint(subject, impl):
                 raise DispatchError(f"{spec.name}[{impl.name!r}] changed after {self.path} was written: freeze again")
-            if not impl.limit_refusals(case):
+            if not impl.objections(case):
                 return impl
         message = f"{self.path} has no choice for {spec.name}{case} on {arch}, so the torch reference runs"
         warn_once(UnvalidatedWarning, message, topic=f"unfrozen {spec.name}")
