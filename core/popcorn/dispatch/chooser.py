@@ -9,6 +9,7 @@ import torch
 from popcorn.declare.case import Case
 from popcorn.declare.spec import HUGE
 from popcorn.dispatch import selection
+from popcorn.dispatch.backends import Refusal
 from popcorn.dispatch.compiled_cost import for_compiled_code
 from popcorn.dispatch.explanation import Explanation, caveats
 from popcorn.dispatch.implementation import Implementation
@@ -151,7 +152,10 @@ class Chooser:
 
     @staticmethod
     def _with_limits(assessed: list[Candidate], case: Case, device: torch.device) -> list[Candidate]:
-        refused = {each.impl.name: each.impl.refusals(case, device) or each.impl.objections(case) for each in assessed}
+        def refusals(impl: Implementation) -> list[Refusal]:
+            return [refusal] if (refusal := impl.machine_refusal(device)) else impl.objections(case)
+
+        refused = {each.impl.name: refusals(each.impl) for each in assessed}
         reasons = {name: "; ".join(refusal.reason for refusal in found) for name, found in refused.items() if found}
         return [
             replace(each, objection=reasons[each.impl.name], unmeasured=False) if each.impl.name in reasons else each

@@ -87,8 +87,7 @@ def _time_on_gpu(step: Step) -> Timing:
     peak = torch.cuda.max_memory_allocated() - before
 
     if min(first_wall, 10 * forward_host) > ONCE_SECONDS:
-        walls = _summary([first_wall] * 2)
-        return Timing(*walls, *walls, peak, held)
+        return _by_the_clock([first_wall] * 2, peak, held)
     repeats = _repeats(first_wall, GPU_SECONDS, MOST_QUEUED_CALLS)
     started = time.perf_counter()
     warm_ups = repeats if repeats > 3 else 1
@@ -97,14 +96,17 @@ def _time_on_gpu(step: Step) -> Timing:
     host = (time.perf_counter() - started) / warm_ups
     if host > SLOW_HOST_SECONDS and first_wall > SLOW_HOST_SECONDS:
         torch.cuda.synchronize()
-        walls = _summary([first_wall, time.perf_counter() - started])
-        return Timing(*walls, *walls, peak, held)
+        return _by_the_clock([first_wall, time.perf_counter() - started], peak, held)
     host_estimate = min(host, 0.005)
     for margin in (1.5, 5.0):
         if samples := _behind_blocker(step, repeats, margin * (host_estimate + 2e-5) * repeats + 2e-4):
             return Timing(*_summary(samples[0]), *_summary(samples[1]), peak, held)
-    # The call waits for the GPU, so no earlier work can hide any of it.
-    walls = _summary(_walls(step, torch.cuda.synchronize, repeats))
+    return _by_the_clock(_walls(step, torch.cuda.synchronize, repeats), peak, held)
+
+
+def _by_the_clock(seconds: list[float], peak: int, held: int) -> Timing:
+    """For a call that waits for the GPU, so that no earlier work can hide any of it."""
+    walls = _summary(seconds)
     return Timing(*walls, *walls, peak, held)
 
 

@@ -182,9 +182,10 @@ def _recorded(op: Op, device: torch.device, known: Sequence[Store], untuned: boo
     place = environment_of(device)
     have = defaultdict(list)
     for entry in (entry for store in known for entry in store.entries(op.name)):
-        impl = op.subject.implementations.get(entry.impl)
-        versions = () if impl is None else (impl.library, labelled(impl.library))[: 1 + untuned]
-        if entry.environment == place and entry.library in versions and not op.subject.staleness(entry):
+        if (impl := op.subject.implementations.get(entry.impl)) is None:
+            continue
+        same_library = entry.library == impl.library or (untuned and entry.library == labelled(impl.library))
+        if entry.environment == place and same_library and not op.subject.staleness(entry):
             have[entry.impl, entry.kind, tuple(entry.dims.items())].append(entry)
     return have
 

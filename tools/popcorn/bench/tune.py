@@ -77,8 +77,7 @@ def _choice(item: Item, device: torch.device) -> Explanation:
 
 def _could_run(impl: Implementation, op: str, case: Case) -> bool:
     """A lean call never runs the compiled reference, which is the slowest to measure."""
-    aims = _aims(op, case)
-    return not (impl.compiles_reference and aims and all(aim.lean for aim in aims))
+    return not impl.compiles_reference or {aim.lean for aim in _aims(op, case)} != {True}
 
 
 def _for_a_worker(task: agenda.Task) -> bool:
