@@ -235,3 +235,29 @@ def test_the_key_heads_must_divide_the_query_heads():
     q, k = torch.ones(1, 2, 4, 8), torch.ones(1, 2, 3, 8)
     with pytest.raises(ArgumentError, match="kv_heads that divides q_heads"):
         attn(q, k, k)
+
+
+@pytest.mark.parametrize("seq", [1, 11])
+def test_torchs_kernel_gets_every_incoming_gradient_in_one_layout(seq, monkeypatch):
+    fused, strides = torch.nn.functional.scaled_dot_product_attention, []
+
+    def watched(*args, **kwargs):
+        output = fused(*args, **kwargs)
+        # It runs once the node's own work is done, so it sees what that work was given.
+        output.grad_fn.register_hook(lambda _, incoming: strides.append(incoming[0].stride()))
+        return output
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    given = inputs("attn", HEADS | {"seq": seq, "kv_seq": 11}, "float32")
+    shape = given["q"].shape
+    for upstream in (torch.ones(shape), torch.ones(()).expand(shape), torch.ones(*shape[:3], 16)[..., :8]):
+        attn.reference(**given).backward(upstream)
+    assert len(strides) == 3 and len(set(strides)) == 1
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_reference_survives_every_hazard_on_torchs_gpu_kernels(causal):
+    case = small_case("attn", tokens=300, causal=causal)
+    verdict = verdict_on("attn", "torch", case, torch.device("cuda", 0), thorough=True)
+    assert verdict.status == "pass", verdict.reason

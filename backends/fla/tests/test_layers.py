@@ -70,7 +70,7 @@ def test_it_matches_in_float32(name, device):
     assert_passes(name, "fla", tiny_case(name, "float32"), device)
 
 
-@pytest.mark.parametrize("name", ["bias_gelu", "linear_cross_entropy", "softmax"])
+@pytest.mark.parametrize("name", ["addmm", "bias_gelu", "linear_cross_entropy", "matmul", "softmax"])
 def test_our_own_autograd_functions_survive_every_hazard(name, device):
     assert_passes(name, "fla", tiny_case(name), device, thorough=True)
 

@@ -15,9 +15,9 @@ CALLS = [
     ("kda_gate", {}, {"lower_bound": -5}),
     ("kda_gate_cumsum", {}, {"chunk_size": 16}),
     ("kda_gate_cumsum", {}, {"scale": 1.44, "dt_bias": True, "lower_bound": -5.0}),
-    ("logsumexp", {"rows": 3}, {"grad": False, "scale": 1.44}),
+    ("logsumexp", {"rows": 3}, {"scale": 1.44}),
     ("mean_pooling", {}, {"chunk_size": 16}),
-    *(("solve_tril", {"batch": 1, "seq": size + 3, "block_size": size}, {"grad": False}) for size in (16, 32, 64)),
+    *(("solve_tril", {"batch": 1, "seq": size + 3, "block_size": size}, {}) for size in (16, 32, 64)),
     ("rwkv7_addcmul", {"seq": 3}, {"xg": True}),
     ("rwkv7_addcmul", {"seq": 1}, {}),
     ("rwkv7_gate_output", {"seq": 3}, {}),
@@ -33,6 +33,7 @@ def test_it_matches_the_reference(name, dims, changes, triton_device):
         assert_passes(name, "fla", small_case(name, TOKENS | WIDTHS | dims, **changes), triton_device)
 
 
-def test_a_prepared_adapter_survives_every_hazard(triton_device):
-    case = small_case("rwkv7_k_update", {"batch": 1, "seq": 2, "hidden": 5})
-    assert_passes("rwkv7_k_update", "fla", case, triton_device, thorough=True)
+@pytest.mark.parametrize("name", ["rwkv7_k_update", "logsumexp", "solve_tril"])
+def test_a_prepared_adapter_survives_every_hazard(name, triton_device):
+    case = small_case(name, {"batch": 1, "seq": 5, "rows": 2, "heads": 1, "hidden": 5, "block_size": 16})
+    assert_passes(name, "fla", case, triton_device, thorough=True)

@@ -56,6 +56,13 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def _with_dense_gradient(output: Tensor) -> Tensor:
+    """torch keeps one cuDNN backward plan for a call's inputs, and reads every incoming gradient like the first."""
+    if not torch.compiler.is_compiling() and output.grad_fn is not None:
+        output.grad_fn.register_prehook(lambda given: tuple(g if g is None else g.contiguous() for g in given))
+    return output
+
+
 def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, seen: Tensor | None) -> Tensor:
     batch, seq, heads, width = q.shape
     q, k, v = aligned(q), aligned(k).transpose(1, 2), aligned(v).transpose(1, 2)
@@ -63,7 +70,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, s
     if seq == 1 and seen is None:
         # As the queries of their one key head, a group reads the cache once.
         output = F.scaled_dot_product_attention(q.reshape(batch, -1, group, width), k, v, scale=scale)
-        return output.reshape(q.shape)
+        return _with_dense_gradient(output).reshape(q.shape)
     if group > 1 and (seen is not None or q.dtype == torch.float32):
         # The GPU kernel that takes masks and float32 takes no groups, and torch would build the scores instead.
         k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
@@ -71,7 +78,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, s
     output = F.scaled_dot_product_attention(
         q.transpose(1, 2), k, v, seen, is_causal=causal, scale=scale, enable_gqa=grouped
     )
-    return output.transpose(1, 2)
+    return _with_dense_gradient(output.transpose(1, 2))
 
 
 def _written_out(q: Tensor, k: Tensor, v: Tensor, scale: float | None, softcap: float | None, seen: Tensor) -> Tensor:

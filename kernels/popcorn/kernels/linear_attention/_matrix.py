@@ -25,8 +25,9 @@ HALF_BETA_USES = (
 )
 # Each way to train in half precision, since a call of a kind with no pass would run the token loop.
 TRAINING_USES = tuple(
-    Use({"initial_state": resumed, "output_final_state": final, "cu_seqlens": packed}, (*gates, "initial_state"))
-    for gates in (("g", "beta"), ("g",), ())
+    Use({"initial_state": resumed, "output_final_state": final, "cu_seqlens": packed}, (*gates, *state))
+    for state in (("initial_state",), ())
+    for gates in (("g", "beta"), ("g",), (), ("beta",))
     for resumed, final, packed in itertools.product((False, True), repeat=3)
 )
 

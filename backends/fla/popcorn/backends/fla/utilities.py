@@ -11,6 +11,8 @@ from fla.ops import utils
 from fla.ops.common.gate import chunk_gate_cumsum_bwd, chunk_gate_cumsum_fwd
 from fla.ops.kda.gate import fused_kda_gate
 from popcorn.backends.fla.prepared import prepared, real
+from popcorn.kernels._adapting import needs_grad
+from popcorn.kernels.other._sequences import from_chunks, in_chunks
 
 
 class _RunningSum(torch.autograd.Function):
@@ -69,9 +71,25 @@ def kda_gate_cumsum(
     return _GateSum.apply(g, A_log, dt_bias, options)
 
 
+class _Logsumexp(torch.autograd.Function):
+    """FLA has only the forward. The gradient is the softmax, which its float32 result gives in one step."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: float | None) -> Any:
+        total, ctx.scale = utils.logsumexp_fwd(x, scale), 1.0 if scale is None else scale
+        ctx.save_for_backward(x, total)
+        return total.to(x.dtype, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        x, total = ctx.saved_tensors
+        softmax = torch.add(-total[..., None], x, alpha=ctx.scale).exp_()
+        return torch.mul(softmax, upstream.float()[..., None] * ctx.scale, out=torch.empty_like(x)), None
+
+
 @prepared
 def logsumexp(x: Tensor, scale: float | None) -> Any:
-    return utils.logsumexp_fwd(x, real(scale), x.dtype)
+    return _Logsumexp.apply(x, real(scale))
 
 
 @prepared
@@ -79,10 +97,30 @@ def mean_pooling(x: Tensor, chunk_size: int) -> Any:
     return utils.mean_pooling(x, chunk_size)
 
 
-@prepared
-def solve_tril(A: Tensor) -> Any:
+def _inverses(A: Tensor, dtype: torch.dtype) -> Any:
     if A.shape[3] == 32:
         # The kernel for this size alone reads above the diagonal, where FLA's own callers keep zeros.
         columns, rows = torch.arange(32, device=A.device), torch.arange(A.shape[1], device=A.device) % 32
         A = A.masked_fill(columns >= rows[:, None, None], 0)
-    return utils.solve_tril(A, output_dtype=None)
+    return utils.solve_tril(A, output_dtype=dtype)
+
+
+class _Inverses(torch.autograd.Function):
+    """FLA has only the forward. For M = (I + A)^-1, the gradient of A is -M^T dM M^T below the diagonal."""
+
+    @staticmethod
+    def forward(ctx: Any, A: Tensor) -> Any:
+        ctx.save_for_backward(inverses := _inverses(A, torch.float32))
+        return inverses.to(A.dtype, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        _, seq, _, size = upstream.shape
+        M, dM = (in_chunks(each.float(), size).transpose(2, 3) for each in (*ctx.saved_tensors, upstream))
+        with torch.autocast(upstream.device.type, enabled=False):
+            return from_chunks((M.mT @ dM @ M.mT).tril_(-1).neg_().transpose(2, 3), seq)
+
+
+@prepared
+def solve_tril(A: Tensor) -> Any:
+    return _Inverses.apply(A) if needs_grad(A) else _inverses(A, A.dtype)

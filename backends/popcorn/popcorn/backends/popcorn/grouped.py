@@ -104,8 +104,8 @@ class Groups:
         """`rows` is contiguous, and `weights` is [groups, inner, width]."""
         (count, inner), width = rows.shape, weights.shape[2]
         transposed = weights.mT.is_contiguous()
-        tile = 16 if count <= 16 * self.count else 64 if count <= 128 * self.count else 128
-        across = _widest_tile(rows) if tile == 128 else WIDTH
+        tile = 128 if self._are_large(rows) else 64 if count > 16 * self.count else 16
+        across = self._tile_width(rows)
         result = rows.new_empty(count, width)
         product.launch(
             (count // tile + min(self.count, count)) * -(-width // across), 8 if tile == 128 else 4,
@@ -118,18 +118,20 @@ class Groups:
         """Each group's `rows.T @ upstream`, rounded once, to `dtype`."""
         inner, width = rows.shape[1], upstream.shape[1]
         result = rows.new_empty(self.count, inner, width, dtype=dtype)
-        across = _widest_tile(rows) if len(rows) > 128 * self.count else WIDTH
+        across = self._tile_width(rows)
         weight_gradient.launch(
             self.count * -(-inner // WIDTH) * -(-width // across), 8,
             rows, upstream, self.edges, result, inner, width, WIDTH, across, _step(rows.dtype),
         )  # fmt: skip
         return result
 
+    def _are_large(self, rows: Tensor) -> bool:
+        return len(rows) > 128 * self.count
 
-def _widest_tile(rows: Tensor) -> int:
-    """Tensor cores run faster on a tile twice as wide, if three steps of it fit in shared memory."""
-    fits = capacity(rows.get_device())[1] > 3 * 3 * WIDTH * STEP_BYTES
-    return 2 * WIDTH if fits and rows.itemsize == 2 else WIDTH
+    def _tile_width(self, rows: Tensor) -> int:
+        """Tensor cores run faster on a tile twice as wide, if three steps of it fit in shared memory."""
+        wanted = self._are_large(rows) and rows.itemsize == 2
+        return 2 * WIDTH if wanted and capacity(rows.get_device())[1] > 3 * 3 * WIDTH * STEP_BYTES else WIDTH
 
 
 def _step(dtype: torch.dtype) -> int:

@@ -1,7 +1,7 @@
 """Norms, activations, rotary embedding, losses and linear layers."""
 
 from popcorn.declare.case import Case, dtype_named
-from popcorn.declare.manifest import FORWARD_ONLY, Adapter, Limit, at_most, frozen, option_is, same_dtype
+from popcorn.declare.manifest import Adapter, Limit, at_most, frozen, option_is, same_dtype
 
 _ROW_BYTES = 65536
 
@@ -47,8 +47,8 @@ ADAPTERS: tuple[Adapter, ...] = (
     Adapter("rms_norm_linear", "norm_linear:rms_norm_linear", _NORM_LINEAR),
     Adapter("rms_norm_linear_quant", "norm_linear:rms_norm_linear_quant", _NORM_LINEAR),
     Adapter("rms_norm_swish_linear", "norm_linear:rms_norm_swish_linear", _NORM_LINEAR),
-    Adapter("addmm", "linear:addmm", (FORWARD_ONLY,)),
-    Adapter("matmul", "linear:matmul", (FORWARD_ONLY,)),
+    Adapter("addmm", "linear:addmm"),
+    Adapter("matmul", "linear:matmul"),
     Adapter("rwkv7_channel_mixing", "linear:rwkv7_channel_mixing"),
     Adapter("swiglu_linear", "linear:swiglu_linear", (_not_empty("out_features"),)),
     Adapter(

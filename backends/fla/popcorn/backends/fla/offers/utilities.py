@@ -1,6 +1,6 @@
 """Scans, gates and shifts."""
 
-from popcorn.declare.manifest import FORWARD_ONLY, Adapter, Limit, at_most
+from popcorn.declare.manifest import Adapter, Limit, at_most
 
 
 def one_of(dim: str, *sizes: int) -> Limit:
@@ -17,9 +17,9 @@ ADAPTERS: tuple[Adapter, ...] = (
     Adapter("chunk_local_cumsum", "utilities:chunk_local_cumsum", (_CHUNK,)),
     Adapter("kda_gate", "utilities:kda_gate", (at_most("key_dim", 1024),)),
     Adapter("kda_gate_cumsum", "utilities:kda_gate_cumsum", (_CHUNK,)),
-    Adapter("logsumexp", "utilities:logsumexp", (FORWARD_ONLY,)),
+    Adapter("logsumexp", "utilities:logsumexp"),
     Adapter("mean_pooling", "utilities:mean_pooling", (_CHUNK,)),
-    Adapter("solve_tril", "utilities:solve_tril", (one_of("block_size", 16, 32, 64), FORWARD_ONLY)),
+    Adapter("solve_tril", "utilities:solve_tril", (one_of("block_size", 16, 32, 64),)),
     Adapter("rwkv7_addcmul", "rwkv:rwkv7_addcmul", (_ROW,)),
     Adapter("rwkv7_gate_output", "rwkv:rwkv7_gate_output", (at_most("head_dim", 1024),)),
     Adapter("rwkv7_k_update", "rwkv:rwkv7_k_update", (_ROW,)),
