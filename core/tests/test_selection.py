@@ -94,11 +94,21 @@ def test_a_failure_blocks_the_calls_nearest_to_it(status):
     assert "the reason" in str(op.explain(*inputs(4096)))
 
 
-def test_a_breach_blocks_every_call_and_running_out_of_memory_none():
+def test_a_breach_blocks_every_call_and_running_out_of_memory_alone_none():
     op = new_op("a", "b")
     store_times(op, torch=10, a=1, b=2)
     store(op, record(op, "a", 9999, 17, status="fail", breach=True, grad=True), record(op, "b", 9, status="oom"))
     assert choice(op, 9) == "b"
+
+
+def test_what_ran_out_of_memory_where_the_reference_fits_stays_within_its_passes():
+    op = new_op("a")
+    store_times(op, rows=64, torch=10, a=1)
+    store(op, record(op, "a", 4096, status="oom"), record(op, "torch", 4096, us=640))
+    assert [choice(op, rows) for rows in (8, 64, 512, 9999)] == ["a", "a", "torch", "torch"]
+    assert "ran out of memory" in str(op.explain(*inputs(512)))
+    store(op, record(op, "a", 4096, us=64))
+    assert choice(op, 9999) == "a"
 
 
 def test_a_wrong_result_is_not_erased_by_a_later_pass_but_a_crash_is():

@@ -97,6 +97,15 @@ def test_boundaries_that_turn_wrong_in_place_never_reach_a_kernel(name, backend,
         KERNELS[name](**given, backend=backend)
 
 
+@pytest.mark.parametrize(("name", "gate"), [("gated_oja_rule", "gv"), ("gated_delta_product", "g")])
+def test_only_a_gate_that_decays_an_empty_state_has_no_gradient(name, gate, triton_device):
+    given = draw(KERNELS[name].spec, case_for(name, "fla", seq=6, num_householder=2), triton_device)
+    given["cu_seqlens"] = torch.tensor([0, 2, 2, 6, 6], device=triton_device)
+    output = KERNELS[name](**given | {gate: given[gate].requires_grad_()}, backend="fla")
+    output.square().sum().backward()
+    assert given[gate].grad[0].flatten(1).any(1).tolist() == [False, True, False, True, True, True]
+
+
 def test_second_order_gradients_are_refused(triton_device):
     given = draw(KERNELS["gla"].spec, case_for("gla", FUSED, seq=2, output_final_state=True), triton_device)
     k = given["k"].requires_grad_()

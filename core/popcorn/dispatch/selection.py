@@ -121,6 +121,20 @@ def admitting_pass(call: Call, evidence: list[Evidence]) -> tuple[Evidence | Non
     return min(covering, key=lambda each: (each.remoteness, call.distance(each.entry))), ""
 
 
+def _outgrown(call: Call, evidence: list[Evidence], baseline: list[Evidence]) -> str | None:
+    """What ran out of memory where the reference did not is kept to the sizes at which it passed."""
+
+    def entries(found: list[Evidence], status: str) -> list[Entry]:
+        return [each.entry for each in found if each.entry.status == status and each.entry.grad == bool(call.case.grad)]
+
+    for entry in entries(evidence, "oom"):
+        largest = max((passed.size.elements for passed in entries(evidence, "pass")), default=0)
+        reference_fits = any(passed.dims == entry.dims for passed in entries(baseline, "pass"))
+        if reference_fits and largest < min(entry.size.elements, call.size.elements):
+            return f"ran out of memory where the reference did not ({Case(entry.dims, {}, {}).size_label()})"
+    return None
+
+
 def _nearest_timing(call: Call, evidence: list[Evidence]) -> Evidence | None:
     def gap(each: Evidence) -> tuple[float, bool]:
         borrowed = _kind_gap(call.kind, each.entry.kind) + OTHER_ENVIRONMENT * each.remoteness
@@ -194,6 +208,8 @@ def assess(ledger: Ledger, impl: Implementation, call: Call, device: torch.devic
     if admitted_by is None:
         stale = None if evidence else ledger.stale(impl.name, place)
         return Candidate(impl, f"its evidence is stale: {stale}" if stale else lack, unmeasured=True)
+    if reason := _outgrown(call, evidence, baseline):
+        return Candidate(impl, reason)
     candidate = Candidate(impl, admitted_by=admitted_by)
     if (timed := _nearest_timing(call, evidence)) is None:
         return replace(candidate, objection="passed, but is not timed", unmeasured=True)

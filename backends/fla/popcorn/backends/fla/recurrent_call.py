@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fla.utils import tensor_cache
-from popcorn.kernels._adapting import dense, first_order
+from popcorn.kernels._adapting import dense, first_order, needs_grad
 from popcorn.kernels.linear_attention._scan import spans_between
 
 Kernel = Callable[..., Any]
@@ -26,6 +26,20 @@ def checked_boundaries(cu_seqlens: Tensor | None, total: int) -> Tensor | None:
 
 def float_state(state: Tensor | None) -> Tensor | None:
     return None if state is None else dense(state.float())
+
+
+def without_idle_gates(
+    g: Tensor, softmax_scale: object, initial_state: Tensor | None, final: object, cu_seqlens: Tensor | None
+) -> Tensor:
+    """A sequence's first gate decays an empty state, so its gradient is zero. Some kernels leave rounding there."""
+    if initial_state is not None or not needs_grad(g):
+        return g
+    total = g.shape[1]
+    # One place more, where the last boundary and any empty sequences before it point.
+    first = torch.arange(total + 1, device=g.device) == 0
+    if (starts := checked_boundaries(cu_seqlens, total)) is not None:
+        first.index_fill_(0, starts.long(), True)
+    return g.masked_fill(first[:total].view(total, *[1] * (g.dim() - 2)), 0)
 
 
 def call(
