@@ -5,11 +5,13 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from popcorn import KERNELS
 from popcorn.bench.cli import main
 from popcorn.bench.support import matrix
 from popcorn.declare.plan import dims_for, plan, usual_case
+from popcorn.declare.samples import draw
 from popcorn.dispatch.objective import Aim
 from popcorn.dispatch.router import Router
 from popcorn.evidence.environment import Environment
@@ -86,16 +88,42 @@ def test_every_op_has_a_pass_and_each_library_keeps_its_count():
     support = matrix.build(list(KERNELS.values()), shipped_store())
     assert [name for name in KERNELS if not support.counted(name)] == []
     passes = Counter(backend for name in KERNELS for backend in support.counted(name))
-    assert Counter(fla=72, liger=24, quack=5, unsloth=6, fa4=2) - passes == Counter()
+    assert Counter(fla=72, liger=24, quack=5, unsloth=6, fa4=2, cudnn=1) - passes == Counter()
 
 
 @pytest.mark.parametrize("name", ["gated_delta_rule", "kda"])
-@pytest.mark.parametrize("gates", [(), ("g",), ("g", "beta")])
+@pytest.mark.parametrize("gates", [(), ("g",), ("beta",), ("g", "beta")])
 def test_training_a_delta_rule_in_bf16_needs_no_library_to_escape_the_token_loop(name, gates, explain_on):
-    for flags in itertools.product((False, True), repeat=3):
+    # A reentrant checkpoint's first pass has no gradient.
+    for grad, compiled, wide_state, *flags in itertools.product((False, True), repeat=6):
         changes = dict(zip(("initial_state", "output_final_state", "cu_seqlens"), flags, strict=True))
-        explanation = explain_on("sm_90", name, 4096, True, changes=changes, float32=(*gates, "initial_state"))
+        float32 = (*gates, "initial_state") if wide_state else gates
+        explanation = explain_on("sm_90", name, 4096, grad, None, Aim(compiled=compiled), changes, float32)
         assert explanation.backend == "popcorn", explanation
+
+
+@pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9, reason="needs Hopper")
+@pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
+@pytest.mark.parametrize("name", ["gated_delta_rule", "kda"])
+@pytest.mark.parametrize("way", ["eager", "checkpointed", "compiled"])
+def test_a_real_training_call_never_walks_its_tokens(name, way, monkeypatch):
+    op = KERNELS[name]
+    dims = dims_for(op.spec, 600, {"heads": 4, "key_dim": 128, "value_dim": 128})
+    case = usual_case(op.spec, dims, "bfloat16", grad=True)
+    given = draw(op.spec, case._replace(dtypes=case.dtypes | {"g": "float32"}), GPU)
+    leaves = [given[key].requires_grad_() for key in case.grad]
+    expected = torch.autograd.grad(op.reference(*leaves).square().sum(), leaves)
+    # Dispatch must have read the reference before it is changed.
+    op.explain(*leaves)
+    monkeypatch.setattr("popcorn.kernels.linear_attention._scan._walk", None)
+    ways = {
+        "eager": op,
+        "checkpointed": lambda *inputs: checkpoint(op, *inputs, use_reentrant=True),
+        "compiled": torch.compile(lambda *inputs: op(*inputs), fullgraph=True, backend="aot_eager"),
+    }
+    ways[way](*leaves).square().sum().backward()
+    for leaf, gradient in zip(leaves, expected, strict=True):
+        assert (leaf.grad - gradient).norm() < 0.03 * gradient.norm()
 
 
 def test_untuned_evidence_admits_its_library_and_says_what_it_is(explain_on):
