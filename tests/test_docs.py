@@ -14,7 +14,8 @@ from popcorn import KERNELS
 from popcorn.backends.inductor import _lacks_compiler
 from popcorn.bench import cli
 from popcorn.bench.loop import commands as loop
-from popcorn.evidence.store import local_store
+from popcorn.evidence.record import FAILURES
+from popcorn.evidence.store import local_store, shipped_store
 
 # Not resolved: under Bazel it is a link out of the sandbox.
 ROOT = Path(__file__).absolute().parent.parent
@@ -136,3 +137,13 @@ def test_commands_are_found_and_a_wrong_one_is_caught(complaint):
     wrong = Page("`popcorn fil` `popcorn fill --fast`\n```sh\npopcorn explain\npopcorn fill --limit 0\n```").commands()
     assert [bool(complaint(command)) for command in wrong] == [True] * 4
     assert {"README.md", "docs/dispatch.md"} <= {name for name, page in PAGES.items() if page.script()}
+
+
+def test_known_issues_names_every_recorded_failure_under_its_library_and_version():
+    page = (ROOT / "docs" / "known-issues.md").read_text(encoding="utf-8")
+    sections = {part.split()[0]: part for part in page.split("\n## ")[1:]}
+    failures = [(op, entry) for op in KERNELS for entry in shipped_store().entries(op) if entry.status in FAILURES]
+    for op, entry in failures:
+        section = sections[entry.impl.partition(":")[0]]
+        assert section.split()[1] == entry.library.partition("+")[0]
+        assert re.search(rf"^\|.*`{op}`.* \| ", section, re.MULTILINE), (op, entry.impl)

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from popcorn import KERNELS
 from popcorn.bench.cli import main
 from popcorn.bench.support import matrix
+from popcorn.declare.manifest import Caution
 from popcorn.declare.plan import dims_for, plan, usual_case
 from popcorn.declare.samples import draw
 from popcorn.dispatch.objective import Aim
@@ -18,7 +19,8 @@ from popcorn.evidence.environment import Environment
 from popcorn.evidence.store import shipped_store
 
 GPU = torch.device("cuda", 0)
-# What has been measured in full, and must stay so. The other ops and backends have only their first cases.
+LIBRARIES = {"liger-kernel": "0.8.7", "flash-linear-attention": "0.6.2"}
+# What has been measured in full, and must stay so.
 SWEPT_BACKENDS = ("torch", "inductor", "liger", "popcorn", "quack")
 SWEPT = [
     *("rms_norm", "add_rms_norm", "layer_norm", "rms_norm_gated", "swiglu", "geglu", "softmax"),
@@ -30,14 +32,14 @@ SWEPT = [
 def explain_on(monkeypatch):
     monkeypatch.setattr("popcorn.dispatch.backends.device_refusal", lambda manifest, device: None)
 
-    def explain_on(arch, name, tokens, grad, libraries=None, aim=None, changes=None, float32=()):
+    def explain_on(arch, name, tokens, grad, libraries=None, aim=None, changes=None, float32=(), dims=None):
         place = Environment("Another GPU", "Another GPU", arch, "2.13.0", "3.7.1")
         versions = {"torch": "2.13.0", "triton": "3.7.1"} | (libraries or {})
         monkeypatch.setattr("popcorn.dispatch.backends.library_version", lambda names: versions.get(names[0]))
         for module in ("selection", "chooser"):
             monkeypatch.setattr(f"popcorn.dispatch.{module}.environment_of", lambda device: place)
         spec = KERNELS[name].spec
-        case = usual_case(spec, dims_for(spec, tokens, spec.sizes.models[0]), "bfloat16", grad, changes)
+        case = usual_case(spec, dims_for(spec, tokens, spec.sizes.models[0] | (dims or {})), "bfloat16", grad, changes)
         case = case._replace(dtypes=case.dtypes | {name: "float32" for name in float32 if name in case.dtypes})
         return Router(KERNELS[name].subject).chooser.explain(case, GPU, None, aim)
 
@@ -89,6 +91,16 @@ def test_every_op_has_a_pass_and_each_library_keeps_its_count():
     assert [name for name in KERNELS if not support.counted(name)] == []
     passes = Counter(backend for name in KERNELS for backend in support.counted(name))
     assert Counter(fla=72, liger=24, quack=5, unsloth=6, fa4=2, cudnn=1) - passes == Counter()
+    assert sum(any(cell.backward_in_bf16 for cell in support.counted(name).values()) for name in KERNELS) > 85
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_op_is_timed_beside_its_reference_at_a_small_and_a_large_size_of_a_model(name):
+    spec = KERNELS[name].spec
+    entries = [entry for entry in shipped_store().entries(name) if entry.timing and not entry.thorough]
+    references, others = ({e.size.tokens for e in entries if (e.impl == "torch") == wanted} for wanted in (True, False))
+    planned = [spec.tokens(item.case.dims) for item in plan(spec, "cuda") if not (item.tier or item.thorough)]
+    assert min(references & others) <= max(16, min(planned)) and max(references & others) >= min(1024, max(planned))
 
 
 @pytest.mark.parametrize("name", ["gated_delta_rule", "kda"])
@@ -131,8 +143,24 @@ def test_untuned_evidence_admits_its_library_and_says_what_it_is(explain_on):
     assert explanation.backend == "fla" and "0.6.2+untuned" in str(explanation)
 
 
-def test_ligers_embedding_does_not_train_in_bf16(explain_on):
-    assert explain_on("sm_90", "embedding", 4096, True, {"liger-kernel": "0.8.7"}).backend == "torch"
+@pytest.mark.parametrize(
+    ("name", "backend", "tokens", "call"),
+    [
+        ("embedding", "liger", 4096, {}),
+        ("linear_jsd", "liger", 16, {}),
+        ("multi_token_attention", "liger", 256, {"float32": ("weight",)}),
+        ("ttt", "fla", 1024, {"changes": {"initial_state": True}}),
+        ("comba", "fla", 1024, {"float32": ("g",), "dims": {"key_dim": 32, "value_dim": 32}}),
+    ],
+)
+def test_a_pass_beside_a_known_fault_does_not_admit_a_call_that_could_have_it(name, backend, tokens, call, explain_on):
+    explanation = explain_on("sm_90", name, tokens, True, LIBRARIES, **call)
+    cautions = [each.reason for each in KERNELS[name].subject.named(backend).limits if isinstance(each, Caution)]
+    assert [each.objection for each in explanation.candidates if each.impl.name == backend] == cautions
+
+
+def test_inductor_does_not_get_the_call_on_which_it_ran_out_of_memory(explain_on):
+    assert [explain_on("sm_90", "wall_attn", tokens, True).backend for tokens in (128, 4096)] == ["inductor", "torch"]
 
 
 def test_the_shipped_evidence_can_be_ignored(explain_on, monkeypatch):

@@ -68,7 +68,7 @@ def test_inductor_counts_only_where_no_other_kernel_passes(write):
     page, table = write(record(softmax, "inductor"), record(swiglu, "inductor"), record(swiglu, "popcorn", grad=False))
     assert table["swiglu"]["inductor"] == "pass"
     assert "Of 2 ops, 2 have" in page and "and 1 of those forward and backward in bf16" in page
-    assert "1 more train in bf16 only through Inductor" in page
+    assert "Inductor adds that for 1 more" in page
     assert "| inductor | 2 | 1 (" in page and "| popcorn | 2 | 1 |" in page
     assert "and 1 of those" in write(record(swiglu, "popcorn", dtype="float32"))[0]
     assert "and 2 of those" in write(record(swiglu, "popcorn"))[0]

@@ -17,7 +17,7 @@ class Limit(NamedTuple):
 
 
 class Caution(Limit):
-    """For a fault that depends on a call's values. Dispatch stays away, but forcing and measuring go ahead."""
+    """For a fault that reaches past its failed records. Dispatch stays away, but forcing and measuring go ahead."""
 
 
 def at_most(dim: str, size: int) -> Limit:

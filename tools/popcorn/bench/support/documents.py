@@ -85,7 +85,7 @@ def _summary(matrix: Matrix) -> str:
     counted = [matrix.counted(op) for op in matrix.rows]
     trained = sum(any(cell.backward_in_bf16 for cell in cells.values()) for cells in counted)
     compiled = sum(any(cell.backward_in_bf16 for cell in row.values()) for row in matrix.rows.values()) - trained
-    more = f" {compiled} more train in bf16 only through Inductor." if compiled else ""
+    more = f" Inductor adds that for {compiled} more." if compiled else ""
     measured = f"The records are from: {', '.join(matrix.devices)}." if matrix.devices else "No GPU record is fresh."
     return (
         f"Of {len(counted)} ops, {sum(map(bool, counted))} have a passing GPU record from something other than the "

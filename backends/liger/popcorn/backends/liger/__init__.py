@@ -41,7 +41,13 @@ def _sums_safely(case: Case) -> bool:
 
 # Whether a token is frequent depends on the data, so a pass on random tokens must not admit longer calls.
 _SHORT_SUMS = Caution("sums gradients in the weight's dtype, so past 40 tokens needs float32 to train", _sums_safely)
+# These failed in most cases, on values that any shape can hold. The few passes must not admit their neighbours.
+_SHARP_TEACHER = Caution("loses up to half of the loss if the teacher's logits lie far apart", lambda case: False)
+_ROUNDED_SCORES = Caution(
+    "rounds too much in a half-precision backward", lambda case: not case.grad or case.dtypes["scores"] == "float32"
+)
 _MULTI_TOKEN = (
+    _ROUNDED_SCORES,
     Limit("needs a padded seq of at least kernel_size", _kernel_fits),
     Limit(f"needs batch * channels <= {_GRID}", lambda case: _planes(case) <= _GRID),
     Limit("needs under 2^31 scores", lambda case: _planes(case) * case.dims["seq"] ** 2 < 2**31),
@@ -85,7 +91,7 @@ MANIFEST = Manifest(
         Adapter("kl_div", "divergence:kl_div", (frozen("target"),)),
         Adapter("tvd", "divergence:tvd", (frozen("q"),)),
         Adapter("jsd", "divergence:jsd", (frozen("log_q"),)),
-        Adapter("linear_jsd", "divergence:linear_jsd", (frozen("teacher", "teacher_weight"),)),
+        Adapter("linear_jsd", "divergence:linear_jsd", (frozen("teacher", "teacher_weight"), _SHARP_TEACHER)),
         Adapter(
             "grpo_offpolicy",
             "divergence:grpo_offpolicy",

@@ -1,7 +1,7 @@
 """Linear attention with slots, feature maps or test-time training."""
 
 from popcorn.backends.fla.offers.utilities import one_of
-from popcorn.declare.manifest import FORWARD_ONLY, Adapter, Limit, at_most, multiple_of, same_dtype
+from popcorn.declare.manifest import FORWARD_ONLY, Adapter, Caution, Limit, at_most, multiple_of, same_dtype
 
 _QKV, _QKVS = same_dtype("q", "k", "v"), same_dtype("q", "k", "v", "s")
 _KEYS_FIT = at_most("key_dim", 128)
@@ -26,6 +26,8 @@ _TTT = (
     at_most("head_dim", 128),
     one_of("mini_batch_size", 16, 32, 64),
     Limit("has no backward with cu_seqlens", lambda case: not (case.grad and "cu_seqlens" in case.dtypes)),
+    # One lucky pass must not admit its neighbours.
+    Caution("has a backward that misses the budget in nearly every case", lambda case: not case.grad),
 )
 
 ADAPTERS: tuple[Adapter, ...] = (

@@ -5,7 +5,7 @@ import functools
 import torch
 
 from popcorn.declare.case import Case
-from popcorn.declare.manifest import FORWARD_ONLY, Adapter, Limit, at_most, same_dtype
+from popcorn.declare.manifest import FORWARD_ONLY, Adapter, Caution, Limit, at_most, same_dtype
 from popcorn.dispatch.backends import library_version, supports
 from popcorn.evidence.environment import TRITON_DISTRIBUTIONS
 
@@ -36,9 +36,14 @@ _SOUND_TRITON = Limit(
     "has no backward on Hopper under Triton 3.4 to 3.7.0, which miscompiles it: install Triton 3.7.1 or later",
     lambda case: not (case.grad and gated_backward_miscompiles()),
 )
+# The fault follows the width alone, so a pass at a nearer length or with other options must not admit the call.
+_WIDE_TILES = Caution(
+    "gives wrong gradients unless key_dim and value_dim are above 32",
+    lambda case: not case.grad or min(case.dims["key_dim"], case.dims["value_dim"]) > 32,
+)
 
 _CHUNKED = {
-    "comba": (_QKVP, _KEYS_FIT, _SOUND_TRITON),
+    "comba": (_QKVP, _KEYS_FIT, _SOUND_TRITON, _WIDE_TILES),
     "delta_rule": (_QKV, _KEYS_FIT, _HALF),
     "gated_delta_product": (_QKV, _KEYS_FIT, _HALF),
     "gated_delta_rule": (_QKV, _KEYS_FIT),
