@@ -11,7 +11,7 @@ import toy
 from popcorn.bench.cli import main
 from popcorn.bench.explorer.page import render
 from popcorn.bench.explorer.survey import survey
-from popcorn.declare.manifest import multiple_of
+from popcorn.declare.manifest import Caution, multiple_of
 from popcorn.dispatch import registry
 from popcorn.evidence.record import Timing
 from popcorn.evidence.store import Store, local_store
@@ -80,6 +80,15 @@ def test_a_timing_that_dispatch_would_not_admit_says_why(op, view):
     objections = {r["impl"]: r["objection"] for r in results_at(data, "rows=8 hidden=64")}
     assert objections == {"torch": "", "mine": "", "other": "breaks the op's contract: the reason"}
     assert data["devices"][0]["rates"]["bytes_per_us"] == 4 * (2 * 8 * 64 + 64) / 2
+
+
+def test_a_timing_under_a_caution_wins_nothing(op, view):
+    op.register("risky", limits=[Caution("is wrong past 8 rows", lambda case: case.dims["..."] <= 8)])(toy.scale)
+    for rows in (8, 9):
+        toy.store_times(op, rows=rows, torch=8, risky=2)
+    data = view()
+    found = [r for rows in (8, 9) for r in results_at(data, f"rows={rows} hidden=64") if r["impl"] == "risky"]
+    assert [result["objection"] for result in found] == ["", "is wrong past 8 rows"]
 
 
 def test_local_records_come_before_shipped_ones(op, tmp_path):

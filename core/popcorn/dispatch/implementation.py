@@ -66,6 +66,9 @@ class Implementation:
     def limit_refusals(self, case: Case) -> list[Refusal]:
         return [Refusal(each.reason) for each in self.limits if not (isinstance(each, Caution) or each.allows(case))]
 
+    def caution(self, case: Case) -> str | None:
+        return next((each.reason for each in self.limits if isinstance(each, Caution) and not each.allows(case)), None)
+
     def objections(self, case: Case) -> list[Refusal]:
         """Why dispatch must not choose it: its limits, and its cautions too."""
         return [Refusal(limit.reason) for limit in self.limits if not limit.allows(case)]

@@ -94,6 +94,8 @@ class Results:
         """Without a failure nearby, the answer is the same for every size of one class."""
         if self._subject is None or case is None or entry.impl == REFERENCE:
             return ""
+        if (impl := self._subject.implementations.get(entry.impl)) and (caution := impl.caution(case)):
+            return caution
         key = (entry.impl, entry.kind, entry.size.shape_class, entry.size.huge)
         if key in self._lacks and self._failing.isdisjoint([(entry.impl, None), (entry.impl, entry.kind)]):
             return self._lacks[key]

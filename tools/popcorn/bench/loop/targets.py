@@ -114,7 +114,7 @@ def _model(stored: dict[str, dict[str, list[Entry]]], asked: str | None) -> str 
 
 
 def _fastest(op: Op, entries: Iterable[Entry]) -> list[_Point]:
-    """Of those that dispatch could run: a stale timing, or one that a failure blocks, sets no pace."""
+    """Of those that dispatch could run: a stale timing, or one that a failure or a caution blocks, sets no pace."""
     evidence = defaultdict(list)
     by_case: dict[tuple[str, str], dict[str, tuple[Entry, Timing]]] = defaultdict(dict)
     for entry in entries:
@@ -126,7 +126,8 @@ def _fastest(op: Op, entries: Iterable[Entry]) -> list[_Point]:
     for rivals in by_case.values():
         ranked = sorted(rivals.values(), key=lambda pair: _cost(*pair))
         call = Call(op.spec, _case(op.spec, ranked[0][0]))
-        if best := next((pair for pair in ranked if not recorded_failure(call, evidence[pair[0].impl])), None):
+        unfailed = (pair for pair in ranked if not recorded_failure(call, evidence[pair[0].impl]))
+        if best := next((pair for pair in unfailed if not op.subject.named(pair[0].impl).caution(call.case)), None):
             points.append(_Point(*best, call.case, roofline.work_of(op.spec, call.case)))
     return points
 
