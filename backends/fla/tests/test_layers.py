@@ -6,13 +6,12 @@ from judging import assert_passes, small_case
 
 from popcorn import KERNELS, DispatchError
 from popcorn.backends.fla.offers.layers import ADAPTERS
-from popcorn.declare.manifest import FORWARD_ONLY
 from popcorn.declare.samples import draw
 from popcorn.measure.judge import judge
 from popcorn.measure.trial import as_outputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:Triton is not supported")
-BACKWARD = {adapter.op: FORWARD_ONLY not in adapter.limits for adapter in ADAPTERS}
+OPS = [adapter.op for adapter in ADAPTERS]
 LOSS_OPTIONS = {"ignore_index": 3, "label_smoothing": 0.1, "softcap": 2.5}
 UNUSUAL = [
     ("add_rms_norm", {"eps": 0.1, "offset": 1.0}),
@@ -48,7 +47,7 @@ def device(triton_device):
 def tiny_case(name, dtype="bfloat16", **changes):
     dims = {"hidden": 40, "channels": 40, "normalized_shape": 40, "inner": 40, "vocab": 72, "heads": 2}
     changes = {"approximate": "tanh"} if name == "gelu" else changes
-    return small_case(name, dims | {"batch": 2, "seq": 3}, dtype, BACKWARD[name], **changes)
+    return small_case(name, dims | {"batch": 2, "seq": 3}, dtype, **changes)
 
 
 def adapter_of(name):
@@ -60,7 +59,7 @@ def trainable_arguments(name, case, device):
     return arguments | {key: arguments[key].requires_grad_() for key in case.grad}
 
 
-@pytest.mark.parametrize(("name", "changes"), [*((name, {}) for name in BACKWARD), *UNUSUAL], ids=str)
+@pytest.mark.parametrize(("name", "changes"), [*((name, {}) for name in OPS), *UNUSUAL], ids=str)
 def test_it_matches_the_reference(name, changes, device):
     assert_passes(name, "fla", tiny_case(name, **changes), device)
 
@@ -75,7 +74,7 @@ def test_our_own_autograd_functions_survive_every_hazard(name, device):
     assert_passes(name, "fla", tiny_case(name), device, thorough=True)
 
 
-@pytest.mark.parametrize("name", [name for name in BACKWARD if BACKWARD[name]])
+@pytest.mark.parametrize("name", OPS)
 def test_a_second_order_gradient_is_refused(name, device):
     case, spec = tiny_case(name), KERNELS[name].spec
     arguments = trainable_arguments(name, case, device)

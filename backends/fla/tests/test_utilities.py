@@ -15,9 +15,13 @@ CALLS = [
     ("kda_gate", {}, {"lower_bound": -5}),
     ("kda_gate_cumsum", {}, {"chunk_size": 16}),
     ("kda_gate_cumsum", {}, {"scale": 1.44, "dt_bias": True, "lower_bound": -5.0}),
-    ("logsumexp", {"rows": 3}, {"scale": 1.44}),
+    *(("logsumexp", {"rows": 3}, {"grad": grad, "scale": 1.44}) for grad in (False, True)),
     ("mean_pooling", {}, {"chunk_size": 16}),
-    *(("solve_tril", {"batch": 1, "seq": size + 3, "block_size": size}, {}) for size in (16, 32, 64)),
+    *(
+        ("solve_tril", {"batch": 1, "seq": size + 3, "block_size": size}, {"grad": grad})
+        for size in (16, 32, 64)
+        for grad in (False, True)
+    ),
     ("rwkv7_addcmul", {"seq": 3}, {"xg": True}),
     ("rwkv7_addcmul", {"seq": 1}, {}),
     ("rwkv7_gate_output", {"seq": 3}, {}),
