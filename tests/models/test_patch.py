@@ -216,6 +216,18 @@ def test_recomputing_the_gate_holds_less_and_changes_no_gradient(monkeypatch):
     assert recomputed == [0, 1, 2]
 
 
+@pytest.mark.parametrize("autocast", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32], ids=str)
+def test_the_gate_is_recomputed_under_autocast(weights, autocast, monkeypatch):
+    monkeypatch.setattr("popcorn.hf.mlp.FEWEST_RECOMPUTED_ELEMENTS", 0)
+    stock, patched = (build().to(weights) for _ in range(2))
+    popcorn.patch(patched, rms_norm=False, rope=False, linear_cross_entropy=False, cross_entropy=False, recompute=1)
+    with popcorn.trace(quiet=True) as trace:
+        found, expected = (step(model, batch(), lambda: torch.autocast("cpu", autocast)) for model in (patched, stock))
+    assert trace.choices["swiglu"].total() == 4
+    assert_alike(found, expected)
+
+
 @pytest.mark.parametrize(
     ("kind", "backend", "compiler"),
     [("llama", None, "aot_eager"), ("gemma3_text", None, "aot_eager"), ("phi3", "popcorn", "inductor")],

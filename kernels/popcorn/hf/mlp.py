@@ -44,15 +44,20 @@ class _Down(torch.autograd.Function):
         return dy @ weight if ctx.needs_input_grad[0] else None, dweight, None, None, None
 
 
+def _multiplied_in(weight: Tensor) -> torch.dtype:
+    kind = weight.device.type
+    cast = weight.dtype is not torch.float64 and torch.amp.is_autocast_available(kind)
+    return torch.get_autocast_dtype(kind) if cast and torch.is_autocast_enabled(kind) else weight.dtype
+
+
 def _may_recompute(down: Any, product: Tensor) -> bool:
     plain = type(down) is torch.nn.Linear and is_plain(down) and type(down.weight) is torch.nn.Parameter
     return (
         plain
         and down.bias is None
         and down.weight.requires_grad
-        and down.weight.dtype is product.dtype
+        and _multiplied_in(down.weight) is product.dtype
         and product.numel() >= FEWEST_RECOMPUTED_ELEMENTS
-        and not torch._C._is_any_autocast_enabled()
         # A checkpoint holds nothing anyway, and its recomputation may not see the block's objective.
         and not active_hooks(True)
     )
@@ -68,7 +73,7 @@ def mlp_forward(stock: Any, gate_name: str, phi: bool, recompute: bool) -> Forwa
         if torch.compiler.is_compiling() or not product.requires_grad:
             return down(product)
         if (recompute or settings.objective.name == "memory") and _may_recompute(down, product):
-            return _Down.apply(product, down.weight, a, b, gate)
+            return _Down.apply(product, down.weight.to(product.dtype), a, b, gate)
         return down(product)
 
     return forward
