@@ -21,9 +21,8 @@ CPU = torch.device("cpu")
 def test_a_wrong_implementation_fails_for_the_right_reason(name):
     op, function, finding, breach = WRONG[name]
     spec = popcorn.KERNELS[op].spec
-    verdicts = (
-        judge(spec, function, item.case, draw(spec, item.case, CPU), CPU, True) for item in check_cases(spec, "cpu")
-    )
+    cases = [item.case for item in check_cases(spec, "cpu") if item.thorough]
+    verdicts = (judge(spec, function, case, draw(spec, case, CPU), CPU, True) for case in cases)
     verdict = next(verdict for verdict in verdicts if verdict.status != "pass")
     assert verdict.status in ("fail", "crash") and re.search(finding, verdict.reason), verdict.reason
     assert verdict.breach == breach

@@ -1,12 +1,14 @@
 """The cases of an op that are worth checking and timing, most useful first."""
 
 import inspect
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from popcorn.declare.case import Case
+from popcorn.declare.domains import Boundaries, Labels
 from popcorn.declare.options import Choice, Defaulted, Free, Switch
-from popcorn.declare.spec import HUGE, WIDE, Dims, OpSpec, OptionParam, TensorParam, Use
+from popcorn.declare.spec import FAR, HUGE, WIDE, Dims, OpSpec, OptionParam, TensorParam, Use
 from popcorn.errors import DeclarationError
 
 # name: (tokens, width). No width but the vocabulary-sized ones fills a power of two, so padding lanes always exist.
@@ -19,7 +21,11 @@ CHECK_SHAPES = {
     "wide-odd": (3, 65537),
     "widest": (3, 262144),
     "many": (2**17 + 3, 64),
+    "far": (FAR, 64),
 }
+# The far length of an op whose reference may be a token loop or quadratic.
+GPU_COSTLY_FAR, CPU_COSTLY_FAR = 2**13 + 67, 2**12 + 67
+CPU_FAR_WIDTH = 16
 GPU_TOKENS = (1, 16, 256, 1024, 4096, 16384)
 GPU_ELEMENTS = {"bfloat16": HUGE, "float32": 2**28}
 CPU_MOST_TOKENS = 1024
@@ -54,13 +60,17 @@ def plan(spec: OpSpec, device_type: str) -> list[Planned]:
     gpu = device_type != "cpu"
     unique: dict[str, Planned] = {}
     for item in sorted([*_checks(spec, gpu), *_timings(spec, gpu)], key=lambda item: item.tier):
-        if all(rule.holds(item.case.dims) for rule in spec.rules):
+        if _valid(spec, item.case):
             unique.setdefault(repr(item.case), item)
     return list(unique.values())
 
 
 def check_cases(spec: OpSpec, device_type: str) -> list[Planned]:
     return [item for item in plan(spec, device_type) if item.thorough or not item.timed]
+
+
+def _valid(spec: OpSpec, case: Case) -> bool:
+    return all(rule.holds(case.dims) for rule in spec.rules)
 
 
 def _checks(spec: OpSpec, gpu: bool) -> Iterator[Planned]:
@@ -79,11 +89,19 @@ def _checks(spec: OpSpec, gpu: bool) -> Iterator[Planned]:
 
     yield from both(0, "aligned", main, usual)
     yield from both(1, "odd", main, usual)
+    yield from _far_checks(spec, gpu, main, usual)
     for use in spec.sizes.uses:
         for item in both(1, "aligned", main, usual | dict(use.changes)):
             if use.grad or not item.case.grad:
                 yield item._replace(case=_as_used(item.case, use))
     yield from both(1 if models_are_wide else 2, "wide", main, usual)
+    for use in spec.sizes.uses:
+        for shape, (precision, projected) in itertools.product(use.mixed_at[: None if gpu else 1], _in_models(gpu)):
+            for item in both(1, shape, precision, usual | dict(use.changes)):
+                if use.grad or not item.case.grad:
+                    dtypes = item.case.dtypes | dict.fromkeys(use.projected, projected)
+                    autocast = precision.autocast if spec.follows_autocast else None
+                    yield item._replace(case=_as_used(item.case._replace(dtypes=dtypes, autocast=autocast), use))
     for precision in (*others, *mixed):
         yield from both(2, "aligned", precision, usual)
     for setting in unusual:
@@ -114,6 +132,67 @@ def _checks(spec: OpSpec, gpu: bool) -> Iterator[Planned]:
 
 def _as_used(case: Case, use: Use) -> Case:
     return case._replace(dtypes={name: "float32" if name in use.float32 else d for name, d in case.dtypes.items()})
+
+
+def _in_models(gpu: bool) -> Iterator[tuple[Precision, str]]:
+    """The precision of a model's residual stream and weights, and the dtype that its linear layers return."""
+    pairs = [*itertools.product(("bfloat16", "float32"), ("bfloat16", None, "float16"))]
+    for weights, autocast in [*pairs, ("float16", None), ("float16", "float16")] if gpu else pairs[:1]:
+        projected = autocast or weights
+        # The stream starts in the weights' dtype, and adding a branch of another one widens it.
+        for stream in dict.fromkeys((weights, weights if projected == weights else "float32")):
+            yield Precision(stream, stream, weights, autocast), projected
+
+
+def _far_checks(spec: OpSpec, gpu: bool, precision: Precision, usual: dict[str, Any]) -> Iterator[Planned]:
+    """The usual call with and without gradients, as far as the op's own uses leave room among three."""
+    own = [use for use in spec.sizes.uses if use.far is not None]
+    for use in [*[Use({}), Use({}, grad=False)][: max(0, 3 - len(own))], *own]:
+        like = make_case(spec, dims_for(spec, 1, {}), precision, usual | dict(use.changes), use.grad)
+        for case in far_cases(spec, _as_used(like, use), "cuda" if gpu else "cpu", use.far):
+            yield Planned(case, 1)
+
+
+def far_cases(spec: OpSpec, like: Case, device_type: str, changes: Dims | None = None) -> list[Case]:
+    """Thin cases of the same kind as `like`, which reach the positions and indices of real models. Usually one."""
+    checks, gpu = spec.sizes.checks, device_type != "cpu"
+    if (declared := checks.get("far", {})) is None:
+        return []
+    given = {**declared, **(changes or {})}
+    # A GPU has compiled its kernels for these already.
+    known = checks.get("long") or checks.get("aligned") or {}
+    width = CHECK_SHAPES["far"][1] if gpu else CPU_FAR_WIDTH
+    full = spec.fixed_dims({**_fixed_dims(spec, width), **known})
+    thin = {name: min(size, width if name in spec.widths else 2) for name, size in full.items()}
+    preferred = (full, thin) if gpu and known else (thin, full)
+    most = GPU_ELEMENTS["float32"] if gpu else 4 * CPU_ELEMENTS
+
+    def sized(lengths: Dims) -> list[Case]:
+        every = ({**fixed, **lengths, **{name: like.dims[name] for name in spec.sized_by}} for fixed in preferred)
+        cases = [like._replace(dims=spec.fitted(_in_order(like.dims, dims))) for dims in every]
+        valid = [case for case in cases if _valid(spec, case)]
+        return sorted(valid, key=lambda case: max(most, *spec.element_counts(case)))[:1]
+
+    found = [case for lengths in _far_lengths(spec, gpu) for case in sized({**lengths, **given})]
+    reached = [_check_dims(spec, "wide") or {}, *(case.dims for case in found)]
+    for param in spec.present(like):
+        if isinstance(labels := param.domain, Labels) and all(d.get(labels.classes, 0) <= WIDE for d in reached):
+            few = {name: size for name, size in dims_for(spec, 39, {}).items() if name in spec.lengths}
+            found += sized({**few, labels.classes: FAR + 5})
+    return found
+
+
+def _far_lengths(spec: OpSpec, gpu: bool) -> Iterator[Dims]:
+    """One long sequence. Where nothing says which of the lengths is the sequence, each after the batch has its turn."""
+    if spec.sizes.lengths is None:
+        short, choices = dict.fromkeys(spec.lengths, 1), [[name] for name in spec.lengths[1:] or spec.lengths]
+    else:
+        short = dict(spec.sizes.lengths(251))
+        choices = [[name for name, size in short.items() if size == max(short.values())]]
+    packed = {param.pattern[0].name: 2 for param in spec.tensors if isinstance(param.domain, Boundaries)}
+    for names in choices:
+        tokens = CHECK_SHAPES["far"][0] if spec.rows in names else GPU_COSTLY_FAR if gpu else CPU_COSTLY_FAR
+        yield dict.fromkeys(spec.lengths, 1) | short | dict.fromkeys(names, tokens) | packed
 
 
 def _gpu_limits(spec: OpSpec, precision: Precision, setting: dict[str, Any]) -> Iterator[Planned]:
@@ -211,8 +290,12 @@ def dims_for(spec: OpSpec, tokens: int, fixed: Dims) -> dict[str, int]:
         lengths = dict.fromkeys(spec.lengths, 1) | dict.fromkeys(spec.lengths[-1:], tokens)
         if len(spec.lengths) > 1 and tokens % 3 == 0:
             lengths |= {spec.lengths[0]: 3, spec.lengths[-1]: tokens // 3}
-    merged = {**_fixed_dims(spec, 64), **lengths, **fixed}
-    return {name: merged.get(name.removeprefix("#"), merged[name]) for name in spec.dims}
+    return _in_order(spec.dims, {**_fixed_dims(spec, 64), **lengths, **fixed})
+
+
+def _in_order(names: Iterable[str], sizes: Dims) -> dict[str, int]:
+    """A dim that may broadcast gets its full size."""
+    return {name: sizes.get(name.removeprefix("#"), sizes[name]) for name in names}
 
 
 def make_case(spec: OpSpec, dims: Dims, precision: Precision, setting: dict[str, Any], grad: bool) -> Case:

@@ -15,6 +15,7 @@ Arguments = dict[str, Any]
 Dims = Mapping[str, int]
 
 WIDE = 65536
+FAR = 2**17 + 3
 HUGE = 2**31
 
 
@@ -63,12 +64,18 @@ class Use(NamedTuple):
 
     `changes` sets options, and marks optional tensors present with True. The tensors in `float32` stay in it beside
     half-precision ones. It is timed at the first model's dims for each count in `tokens`.
+    At the check shapes in `mixed_at`, it is checked in every precision that a model's weights and autocast leave.
+    There the tensors in `projected` come out of a linear layer, and other activations from the residual stream.
+    With `far` it gets a far case too, with those dims changed.
     """
 
     changes: Mapping[str, Any]
     float32: tuple[str, ...] = ()
     tokens: tuple[int, ...] = ()
     grad: bool = True
+    mixed_at: tuple[str, ...] = ()
+    projected: tuple[str, ...] = ()
+    far: Dims | None = None
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,9 @@ class Sizes:
 
     `models` holds real models' fixed dims, the most common first. `lengths` turns a token count into the other dims.
     `checks` overrides the fixed dims of a check shape, by its name in `plan.CHECK_SHAPES`; None drops that shape,
-    or under "huge" the case past 2^31 elements. `scratch` names the dims of a temporary larger than any argument.
+    or under "huge" the case past 2^31 elements. "far" is one sequence, of `FAR` tokens if they are the op's `rows`,
+    and otherwise of a few thousand, unless its dims say more, since the cost may be quadratic.
+    `scratch` names the dims of a temporary larger than any argument.
     `tokens` replaces the counts at which it is timed. `fit` takes a made-up case's dims, which lack those of absent
     tensors, and returns the changes that make them obey the op's rules.
     """

@@ -11,7 +11,7 @@ from popcorn.kernels.activation._sizes import pointwise_sizes
 @register_kernel(
     formula="x * (1 + erf(x / sqrt(2))) / 2, or x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3))) / 2",
     # The MLPs of BERT base and GPT-2, and of Pythia 6.9B. GPT-2 uses the approximation.
-    sizes=pointwise_sizes(3072, 16384, uses=(Use({"approximate": "tanh"}, tokens=(16, 4096)),)),
+    sizes=pointwise_sizes(3072, 16384, uses=(Use({"approximate": "tanh"}, tokens=(16, 4096), far={}),)),
     rows="...",
     follows_autocast=False,
 )

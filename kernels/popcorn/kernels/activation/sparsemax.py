@@ -8,6 +8,7 @@ from torch import Tensor
 
 from popcorn import ArgumentError, Choice, Domain, Sizes, register_kernel
 from popcorn.declare.domains import Request
+from popcorn.declare.spec import FAR
 from popcorn.kernels._precision import widened
 
 
@@ -38,7 +39,10 @@ class _Scores(Domain):
     inputs={"x": _Scores()},
     options={"dim": Choice((-1,))},
     # An attention row, a router's experts.
-    sizes=Sizes(models=[{"hidden": 4096}, {"hidden": 128}], checks=dict.fromkeys(("wide", "wide-odd", "widest"))),
+    sizes=Sizes(
+        models=[{"hidden": 4096}, {"hidden": 128}],
+        checks={"far": {"...": FAR}, **dict.fromkeys(("wide", "wide-odd", "widest"))},
+    ),
     follows_autocast=False,
 )
 def sparsemax(x: Float[Tensor, "... hidden"], dim: int = -1) -> Float[Tensor, "... hidden"]:

@@ -5,7 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from popcorn import Sizes, Use, register_kernel
-from popcorn.declare.spec import Arguments
+from popcorn.declare.spec import FAR, Arguments
 from popcorn.kernels.attention._attend import attend
 from popcorn.kernels.attention._declaring import CHECKS, GROUPS, HAS_WIDTH, MODELS, OPTIONS, QKV, ROUNDED, sequences
 
@@ -52,8 +52,8 @@ def _unequal(queries: float, keys: float) -> Callable[[Arguments], Arguments]:
         {name: dims and {**dims, "kv_seq": dims["seq"]} for name, dims in CHECKS.items()},
         tokens=(*DECODING, 1024, 16384),
         uses=[
-            Use({"causal": True}, tokens=(256, 1024, 4096, 16384)),
-            Use({"causal": True}, tokens=DECODING, grad=False),
+            Use({"causal": True}, tokens=(256, 1024, 4096, 16384), far={}),
+            Use({"causal": True}, tokens=DECODING, grad=False, far={"seq": 1, "kv_seq": FAR}),
             Use({"causal": True, "window_size": 1024}, tokens=(16, 16384)),
             Use({"causal": True, "softcap": 50.0}, tokens=(16, 4096)),
         ],

@@ -30,6 +30,7 @@ def _batch_and_seq(tokens: int) -> dict[str, int]:
             "aligned": _convolution(4, 6, 3),
             "odd": _convolution(3, 2, 4),
             "long": _convolution(2, 2, 5),
+            "far": _convolution(1, 1, 3),
             **dict.fromkeys(("broad", "wide", "wide-odd", "widest", "many", "huge")),
         },
         tokens=(256, 1024, 2048),

@@ -48,11 +48,17 @@ def _empty_results(given: Arguments) -> Tensor:
             "aligned": _moe(10, 40, 136),
             "odd": _moe(9, 17, 35),
             "long": _moe(9, 24, 40),
+            "far": {"experts": 9},
             "many": _moe(8, 16, 32),
             **dict.fromkeys(("broad", "wide", "wide-odd", "widest")),
         },
         scratch=("batch", "seq", "top_k", "hidden"),
-        uses=[Use({"top_k": 8}, tokens=(16, 4096)), Use({"top_k": 8}, ("router_logits",)), Use({}, ("router_logits",))],
+        uses=[
+            Use({"top_k": 8}, tokens=(16, 4096)),
+            # Kimi K2 has more experts than a byte counts.
+            Use({"top_k": 8}, ("router_logits",), far={"seq": 1100, "experts": 384}),
+            Use({}, ("router_logits",)),
+        ],
     ),
     lengths=("batch", "seq"),
     widths=("hidden", "intermediate"),

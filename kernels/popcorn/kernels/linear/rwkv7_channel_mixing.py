@@ -3,6 +3,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from popcorn import Sizes, Uniform, register_kernel
+from popcorn.declare.spec import FAR
 from popcorn.kernels._precision import widened
 from popcorn.kernels.linear._products import NOT_WIDE, RightFactor
 from popcorn.kernels.positional import batch_and_seq
@@ -15,7 +16,8 @@ from popcorn.kernels.positional import batch_and_seq
         # RWKV-7 1.5B and 0.1B.
         models=[{"hidden": 2048, "intermediate": 8192}, {"hidden": 768, "intermediate": 3072}],
         lengths=batch_and_seq,
-        checks=NOT_WIDE | {"many": {"hidden": 16, "intermediate": 24, "batch": 2**16 + 1, "seq": 2}},
+        checks=NOT_WIDE
+        | {"many": {"hidden": 16, "intermediate": 24, "batch": 2**16 + 1, "seq": 2}, "far": {"seq": FAR}},
         scratch=("batch", "seq", "intermediate"),
     ),
     lengths=("batch", "seq"),

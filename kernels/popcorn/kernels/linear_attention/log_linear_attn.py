@@ -117,7 +117,7 @@ _RESUMED = {"initial_state": True, "offsets": True, "output_final_state": True}
             uses=[
                 Use({}, ("g",)),
                 Use({"cu_seqlens": True}, ("g",)),
-                Use(_RESUMED, ("g", "initial_state"), grad=False),
+                Use(_RESUMED, ("g", "initial_state"), grad=False, far={"seq": 300, "levels": 22}),
             ],
         ),
         lengths=("batch", "seq", "states", "boundaries", "starts"),

@@ -45,7 +45,9 @@ def _conjugate_gradient(matrix: Tensor, target: Tensor, iterations: int) -> Tens
     sizes=Sizes(
         # The defaults of FLA's MesaNet model.
         [head_dims(16, 128, 128)],
-        checks=only({"aligned": head_dims(2, 48, 40), "odd": head_dims(3, 17, 19), "broad": head_dims(2, 128, 128)}),
+        # One step has no positions.
+        checks=only({"aligned": head_dims(2, 48, 40), "odd": head_dims(3, 17, 19), "broad": head_dims(2, 128, 128)})
+        | {"far": None},
         tokens=(1, 16, 64),
         uses=[
             Use({}, ("g", "lamb", "beta", "prev_h_kk", "prev_h_kv"), tokens=(1, 16), grad=False),

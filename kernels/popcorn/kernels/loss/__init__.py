@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from popcorn import Free, Labels, Switch
+from popcorn import Free, Labels, Switch, Use
 from popcorn.kernels._precision import widened
 
 POSITIVE = sys.float_info.min
@@ -18,6 +18,8 @@ OPTIONS = {
 }
 # Llama 3, Llama 2, GPT-2, Gemma 3.
 VOCABULARIES = (128256, 32000, 50257, 262144)
+# With and without Gemma 2's soft cap, at a vocabulary of each class.
+USES = [Use({"softcap": cap}, mixed_at=("aligned", "wide", "odd", "wide-odd")) for cap in (None, 30.0)]
 
 
 def loss_of_logits(

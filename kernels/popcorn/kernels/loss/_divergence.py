@@ -9,14 +9,18 @@ from torch import Tensor
 
 from popcorn import Domain, Free, Sizes
 from popcorn.declare.domains import Request
-from popcorn.declare.spec import Arguments
+from popcorn.declare.spec import FAR, Arguments
 from popcorn.kernels.loss import VOCABULARIES
 
 Reduction = Literal["mean", "sum", "batchmean", "none"]
 
 # No row can be taken out of these sums, so the judge holds a whole case in float64, and long ones would not fit.
 TOKENS = (16, 256, 2048)
-SIZES = Sizes(models=[{"vocab": size} for size in VOCABULARIES[:2]], checks={"widest": None}, tokens=TOKENS)
+SIZES = Sizes(
+    models=[{"vocab": size} for size in VOCABULARIES[:2]],
+    checks={"widest": None, "far": {"tokens": FAR}},
+    tokens=TOKENS,
+)
 BETA = Free(probe=0.2, low=0.0, high=1.0)
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from popcorn import Logits, Sizes, register_kernel
 from popcorn.declare.spec import Arguments
-from popcorn.kernels.loss import LABELS, OPTIONS, VOCABULARIES, loss_of_logits
+from popcorn.kernels.loss import LABELS, OPTIONS, USES, VOCABULARIES, loss_of_logits
 
 
 def _certain_row(arguments: Arguments) -> Arguments:
@@ -21,7 +21,7 @@ def _certain_row(arguments: Arguments) -> Arguments:
     inputs={"logits": Logits(), "labels": LABELS},
     options=OPTIONS,
     hard_values={"a row of -inf but for its label": _certain_row},
-    sizes=Sizes(models=[{"vocab": size} for size in VOCABULARIES], checks={"long": {"vocab": 584}}),
+    sizes=Sizes(models=[{"vocab": size} for size in VOCABULARIES], checks={"long": {"vocab": 584}}, uses=USES),
     rows="...",
     follows_autocast=False,
 )

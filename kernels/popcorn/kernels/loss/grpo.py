@@ -7,6 +7,7 @@ from torch import Tensor
 
 from popcorn import Domain, Free, Labels, Logits, Mask, Sizes, Uniform, Use, register_kernel
 from popcorn.declare.domains import Request
+from popcorn.declare.spec import FAR
 from popcorn.kernels._precision import widened
 from popcorn.kernels.loss import VOCABULARIES
 from popcorn.kernels.loss.selective_log_softmax import _batch_and_response
@@ -48,7 +49,12 @@ class _ZerosAndOnes(Mask):
     sizes=Sizes(
         models=[{"vocab": size} for size in VOCABULARIES[:2]],
         lengths=_batch_and_response,
-        checks={"many": {"vocab": 64, "batch": 2**16 + 1, "response": 2}, "broad": None, "widest": None},
+        checks={
+            "far": {"response": FAR},
+            "many": {"vocab": 64, "batch": 2**16 + 1, "response": 2},
+            "broad": None,
+            "widest": None,
+        },
         uses=[Use({"completion_mask": True}, float32=("ref_logp", "advantages", "completion_mask"), tokens=(4096,))],
     ),
     lengths=("batch", "response"),

@@ -70,7 +70,12 @@ def _batch_and_response(tokens: int) -> dict[str, int]:
     sizes=Sizes(
         models=[{"vocab": size} for size in VOCABULARIES[:2]],
         lengths=_batch_and_response,
-        checks={"many": {"vocab": 64, "batch": 2**16 + 1, "response": 1}, "widest": None},
+        checks={
+            # As many as a launch grid's second axis holds.
+            "far": {"response": 2**16 - 1},
+            "many": {"vocab": 64, "batch": 2**16 + 1, "response": 1},
+            "widest": None,
+        },
         tokens=(256, 1024, 4096),
         uses=[Use({"completion_mask": True}, float32=("old_logp", "ref_logp", "advantages"), tokens=(4096,))],
     ),

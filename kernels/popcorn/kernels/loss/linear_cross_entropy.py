@@ -6,7 +6,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from popcorn import Parameter, Projection, Sizes, register_kernel
-from popcorn.kernels.loss import LABELS, OPTIONS, loss_of_logits
+from popcorn.kernels.loss import LABELS, OPTIONS, USES, loss_of_logits
 
 
 def _head(hidden: int, vocab: int) -> dict[str, int]:
@@ -31,6 +31,7 @@ def _head(hidden: int, vocab: int) -> dict[str, int]:
             "many": _head(16, 64),
         },
         scratch=("...", "vocab"),
+        uses=USES,
     ),
     rows="...",
 )

@@ -4,6 +4,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from popcorn import Free, Projection, Sizes, register_kernel
+from popcorn.declare.spec import FAR
 from popcorn.kernels._precision import widened
 from popcorn.kernels.loss import POSITIVE
 from popcorn.kernels.loss._divergence import BETA, ENDS_OF_BETA, TOKENS, jensen_shannon
@@ -28,6 +29,7 @@ def _heads(hidden: int, teacher_hidden: int, vocab: int) -> dict[str, int]:
             "long": _heads(24, 40, 136),
             "broad": _heads(40, 56, 12297),
             "wide": _heads(8, 16, 102400),
+            "far": {"tokens": FAR},
             **dict.fromkeys(("wide-odd", "widest", "many")),
         },
         scratch=("tokens", "vocab"),

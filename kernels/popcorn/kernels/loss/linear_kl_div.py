@@ -5,6 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from popcorn import Projection, Sizes, register_kernel
+from popcorn.declare.spec import FAR
 from popcorn.kernels._precision import widened
 from popcorn.kernels.linear._products import projected
 from popcorn.kernels.loss._teacher import TeacherHead, TeacherStates
@@ -26,6 +27,7 @@ def _heads(hidden: int, target_hidden: int, vocab: int) -> dict[str, int]:
             "long": _heads(24, 40, 136),
             "wide": _heads(8, 16, 102400),
             "many": _heads(16, 24, 64),
+            "far": {"tokens": FAR},
             **dict.fromkeys(("broad", "wide-odd", "widest")),
         },
         scratch=("tokens", "vocab"),

@@ -2,6 +2,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from popcorn import Free, Labels, Logits, Sizes, register_kernel
+from popcorn.declare.spec import FAR
 from popcorn.kernels._precision import widened
 from popcorn.kernels.loss import POSITIVE, VOCABULARIES
 
@@ -18,7 +19,7 @@ def _batch_and_response(tokens: int) -> dict[str, int]:
     sizes=Sizes(
         models=[{"vocab": size} for size in VOCABULARIES[:3]],
         lengths=_batch_and_response,
-        checks={"many": {"vocab": 64, "batch": 2**16 + 1, "response": 2}},
+        checks={"far": {"response": FAR}, "many": {"vocab": 64, "batch": 2**16 + 1, "response": 2}},
     ),
     lengths=("batch", "response"),
     rows="batch",

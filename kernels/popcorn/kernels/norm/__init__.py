@@ -1,17 +1,19 @@
 """Normalisations over the last axis. Each returns its input's dtype, with or without autocast."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from popcorn import Free, Sizes
+from popcorn import Free, Sizes, Use
 
 EPS = Free(probe=0.1, low=0.0)
 # Llama 3 8B, GPT-2, gpt-oss, Llama 3 70B.
 HIDDEN_SIZES = (4096, 768, 2880, 8192)
 
 
-def model_sizes(dim: str, widths: tuple[int, ...] = HIDDEN_SIZES) -> Sizes:
-    return Sizes(models=[{dim: width} for width in widths])
+def model_sizes(dim: str, widths: tuple[int, ...] = HIDDEN_SIZES, uses: Sequence[Use] = ()) -> Sizes:
+    return Sizes(models=[{dim: width} for width in widths], uses=uses)
 
 
 def working_dtype(x: Tensor, *others: Tensor | None) -> torch.dtype:

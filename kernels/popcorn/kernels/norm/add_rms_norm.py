@@ -2,7 +2,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from popcorn import Free, register_kernel
+from popcorn import Free, Use, register_kernel
 from popcorn.kernels._precision import widened
 from popcorn.kernels.norm import EPS, model_sizes, working_dtype
 
@@ -10,7 +10,7 @@ from popcorn.kernels.norm import EPS, model_sizes, working_dtype
 @register_kernel(
     formula="h = x + residual; (h / sqrt(mean(h^2) + eps) * (offset + weight), h)",
     options={"eps": EPS, "offset": Free(probe=1.0)},
-    sizes=model_sizes("hidden"),
+    sizes=model_sizes("hidden", uses=[Use({}, mixed_at=("aligned",), projected=("x",))]),
     rows="...",
     follows_autocast=False,
 )

@@ -2,14 +2,17 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from popcorn import register_kernel
+from popcorn import Use, register_kernel
 from popcorn.kernels.norm import EPS, model_sizes, working_dtype
+
+# On the stream, or on a branch or its heads. Gemma's scale is in float32.
+_USES = [Use({}, kept, mixed_at=("aligned",), projected=x) for x in ((), ("x",)) for kept in ((), ("weight",))]
 
 
 @register_kernel(
     formula="x / sqrt(mean(x^2) + eps) * weight + bias",
     options={"eps": EPS},
-    sizes=model_sizes("normalized_shape"),
+    sizes=model_sizes("normalized_shape", uses=_USES),
     rows="...",
     follows_autocast=False,
 )

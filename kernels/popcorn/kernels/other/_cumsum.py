@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from popcorn import Use
+from popcorn.declare.spec import FAR
 from popcorn.kernels.linear_attention._stateful import sequence_lengths
 from popcorn.kernels.other._sequences import TRAINING_TOKENS, from_chunks, in_chunks, sequence_sizes
 
@@ -22,10 +24,12 @@ EITHER_LAYOUT: dict[str, Any] = {
             "aligned": {"batch": 2, "first": 83, "second": 67, "width": 40},
             "odd": {"batch": 2, "first": 83, "width": 17},
             "long": {"width": 136},
+            "far": {"first": FAR, "second": 2},
             "many": {"batch": 4100, "first": 2, "second": 16, "width": 16},
         },
         lengths=_lengths,
         tokens=TRAINING_TOKENS,
+        uses=[Use({"head_first": True}, far={"first": 2, "second": FAR})],
     ),
     "lengths": ("batch", "first", "second"),
     "rows": "batch",

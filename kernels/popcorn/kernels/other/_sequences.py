@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from popcorn import Choice, Sizes, Switch
-from popcorn.declare.spec import Dims
+from popcorn.declare.spec import FAR, Dims
 from popcorn.kernels.linear_attention._stateful import TIMED_TOKENS, sequence_lengths
 
 CHUNK_SIZE = Choice((64, 16))
@@ -22,9 +22,11 @@ TWO_CHUNKS = {"batch": 2, "seq": 83}
 
 
 def sequence_sizes(models: Sequence[Dims], checks: Mapping[str, Dims | None], **others: Any) -> Sizes:
-    """Checked only at the shapes that `checks` names."""
+    """Checked only at the shapes that `checks` names, and far along a sequence."""
     dropped = dict.fromkeys(("odd", "long", "broad", "many", "wide", "wide-odd", "widest"))
-    return replace(Sizes(models, sequence_lengths, dropped | dict(checks), tokens=TIMED_TOKENS), **others)
+    return replace(
+        Sizes(models, sequence_lengths, {**dropped, "far": {"seq": FAR}, **checks}, tokens=TIMED_TOKENS), **others
+    )
 
 
 def head_checks(width: str) -> dict[str, Dims | None]:

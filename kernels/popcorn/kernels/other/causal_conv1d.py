@@ -6,6 +6,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from popcorn import Boundaries, Projection, Rule, Sizes, Use, register_kernel
+from popcorn.declare.spec import FAR
 from popcorn.kernels._precision import widened
 from popcorn.kernels.linear_attention._scan import spans
 from popcorn.kernels.linear_attention._stateful import STATE_RULES, fit_states, sequence_lengths
@@ -15,6 +16,7 @@ _CHECKS = {
     "aligned": {"batch": 2, "seq": 83, "channels": 136, "width": 4},
     "odd": {"batch": 2, "seq": 83, "channels": 17, "width": 3},
     "long": {"batch": 1, "seq": 1100, "channels": 32, "width": 7},
+    "far": {"seq": FAR, "width": 4},
     "many": {"batch": 65600, "seq": 2, "channels": 16, "width": 4},
     **dict.fromkeys(("broad", "wide", "wide-odd", "widest")),
 }

@@ -4,7 +4,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from popcorn import Labels, Parameter, Sizes, register_kernel
-from popcorn.declare.spec import Arguments
+from popcorn.declare.spec import FAR, Arguments
 from popcorn.kernels._precision import widened
 from popcorn.kernels.positional import batch_and_seq
 
@@ -30,6 +30,7 @@ def _one_token_everywhere(arguments: Arguments) -> Arguments:
             "aligned": _table(257, 328),
             "odd": _table(257, 17),
             "long": _table(1031, 136),
+            "far": {"vocab": FAR},
             "many": _table(50257, 64),
             **dict.fromkeys(("broad", "wide", "wide-odd", "widest", "huge")),
         },

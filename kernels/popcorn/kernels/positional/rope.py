@@ -2,7 +2,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from popcorn import Rule, Sizes, register_kernel
+from popcorn import Rule, Sizes, Use, register_kernel
 from popcorn.declare.spec import Arguments
 from popcorn.kernels.positional import Table, batch_and_seq
 
@@ -41,6 +41,8 @@ def _one_kv_head(arguments: Arguments) -> Arguments:
             "many": _heads(16, 16, 8) | {"batch": 2**16 + 1, "seq": 2},
             **dict.fromkeys(("wide", "wide-odd", "widest")),
         },
+        # A norm of each head, as in Qwen3, gives queries and keys the stream's dtype.
+        uses=[Use({}, mixed_at=("aligned",), projected=names) for names in (("q", "k"), ())],
     ),
     lengths=("batch", "seq", "cos_batch"),
     rows="seq",
