@@ -1,96 +1,223 @@
-"""The table and the chart of `whole_model.py`."""
+"""Turns the results of `whole_model.py` into Markdown tables and a chart.
 
-import contextlib
-import re
+    python tests/benchmarks/model_report.py results/workloads.json --chart docs/whole-model.svg
 
-# The first pattern that a kernel's name matches says what it works on.
-WORK = {
-    "attention": "sdpa|flash|fmha|cudnn",
-    "products": "nvjet|gemm|cublas",
-    "optimiser": "FusedOptimizer",
-    "rest": "",
-}
+Of several files from one card, the last that has a workload gives all of that workload's figures.
+"""
 
+import argparse
+import json
+import math
+from pathlib import Path
 
-def _ratio(results, one, other, figure):
-    return results[one][figure] / results[other][figure]
-
-
-def _drift(results, name):
-    """The loss's largest distance from the unpatched model's, as a share of that."""
-    pairs = zip(results[name]["losses"], results["unpatched"]["losses"], strict=True)
-    return max(abs(found - expected) / expected for found, expected in pairs)
+NAMES = {"stock": "stock", "liger": "Liger", "by-hand": "by hand", "popcorn": "Popcorn"}
+COLOURS = {"stock": "#c4c8cc", "liger": "#7d848b", "by-hand": "#4a78a8", "popcorn": "#e8a317"}
+# A loss may differ from stock's by a little, and by a share of how far stock's has moved: rounding grows with training.
+LOSS_SLACK = 0.01
+LOSS_SHARE = 0.02
+# Unless stock's loss moves this far, wrong gradients could pass.
+LEAST_MOVEMENT = 0.1
+TRAINER_TARGET = 1.04
 
 
-def _decoding(results):
-    return {int(batch): times["unpatched"] / times["popcorn"] for batch, times in results["decode"].items()}
+def rate(rounds, span="later"):
+    """Real tokens a second, by wall time."""
+    return sum(each[span]["tokens"] for each in rounds) / sum(each[span]["seconds"] for each in rounds)
 
 
-# What, how to compute it, whether more is better, and the target.
-TARGETS = [
-    ("eager tokens/s over Liger's", lambda r: _ratio(r, "popcorn", "liger", "tokens_per_s"), True, 1.15),
-    ("eager peak memory over Liger's", lambda r: _ratio(r, "popcorn", "liger", "peak_gib"), False, 1),
-    ("compiled tokens/s over eager", lambda r: _ratio(r, "popcorn-compiled", "popcorn", "tokens_per_s"), True, 1),
-    (
-        "compiled tokens/s over unpatched compiled",
-        lambda r: _ratio(r, "popcorn-compiled", "unpatched-compiled", "tokens_per_s"),
-        True,
-        1,
-    ),
-    (
-        "compiled peak memory over unpatched compiled",
-        lambda r: _ratio(r, "popcorn-compiled", "unpatched-compiled", "peak_gib"),
-        False,
-        1,
-    ),
-    ("decoding speed-up, batch 1", lambda r: _decoding(r)[1], True, 1.15),
-    ("decoding speed-up, worst batch", lambda r: min(_decoding(r).values()), True, 1),
-    ("loss's largest drift from unpatched, in bf16 roundings", lambda r: _drift(r, "popcorn") / 2**-8, False, 1),
-    ("tune from an empty cache, seconds", lambda r: r["tune"]["seconds"], False, 120),
-]
+def peak(rounds):
+    return max(each["peak_gib"] or 0 for each in rounds)
 
 
-def _trained(results):
-    return {name: result for name, result in results.items() if "tokens_per_s" in result}
+def failure(rounds):
+    return next((each["status"] for each in rounds if each["status"] != "ok"), None)
 
 
-def _by_work(kernel_ms):
-    totals = dict.fromkeys(WORK, 0.0)
-    for name, spent in kernel_ms.items():
-        totals[next(work for work, pattern in WORK.items() if re.search(pattern, name))] += spent
-    return " | ".join(f"{total:.1f}" for total in totals.values())
+def finished(results):
+    return {name: results[name] for name in NAMES if name in results and not failure(results[name])}
 
 
-def table(results):
-    headers = ["Variant", "Tokens/s", "Peak GiB", "Last loss", "Loss drift", *(f"{work}, ms" for work in WORK)]
-    lines = ["", f"| {' | '.join(headers)} |", "|---" * len(headers) + "|"]
-    for name, result in _trained(results).items():
-        peak = "" if result["peak_gib"] is None else f"{result['peak_gib']:.1f}"
-        figures = f"{result['tokens_per_s']:,.0f} | {peak} | {result['losses'][-1]:.4f}"
-        drift = f"{_drift(results, name):.1%}" if "unpatched" in results else ""
-        lines.append(f"| {name} | {figures} | {drift} | {_by_work(result['kernel_ms'])} |")
-    lines += ["", "| What | Measured | Target |", "|---|---|---|"]
-    for what, compute, more, target in TARGETS:
-        measured = "not measured"
-        # A variant did not run, or a CPU has no peak memory.
-        with contextlib.suppress(KeyError, TypeError):
-            value = compute(results)
-            measured = f"{value:.3f}" + ("" if (value >= target if more else value <= target) else " ✗")
-        lines.append(f"| {what} | {measured} | {'at least' if more else 'at most'} {target:g} |")
-    return "\n".join(lines) + "\n"
+def loss_gap(losses, stock):
+    """The largest distance from stock's loss at any step, as a share of what is allowed at that step."""
+    moved, shares = 0, []
+    for found, expected in zip(losses, stock, strict=True):
+        moved = max(moved, abs(expected - stock[0]))
+        shares.append(abs(found - expected) / (LOSS_SLACK + LOSS_SHARE * moved))
+    return max(shares) if all(map(math.isfinite, shares)) else math.inf
 
 
-def chart(results, title, path):
+def loss_check(results, name):
+    """Why this variant's speed does not count, if it does not; and its `loss_gap`."""
+    if "stock" not in finished(results):
+        return "loss unchecked", None
+    stock = results["stock"][0]["losses"]
+    gap = max(loss_gap(each["losses"], stock) for each in results[name])
+    if gap > 1:
+        return "loss differs", gap
+    return None if max(abs(loss - stock[0]) for loss in stock) >= LEAST_MOVEMENT else "loss barely moved", gap
+
+
+def counted(results):
+    return {name: rounds for name, rounds in finished(results).items() if not loss_check(results, name)[0]}
+
+
+def against_strongest(results, span):
+    valid = counted(results)
+    if "popcorn" not in valid:
+        return ""
+    best = max(valid.keys() - {"popcorn"}, key=lambda name: rate(valid[name], span))
+    return f"{rate(valid['popcorn'], span) / rate(valid[best], span):.2f}× {NAMES[best]}"
+
+
+def _table(headers, rows):
+    lines = [f"| {' | '.join(row)} |" for row in [headers, *rows]]
+    return "\n".join([lines[0], "|---" * len(headers) + "|", *lines[1:]]) if rows else ""
+
+
+def _speed_cell(results, name, span):
+    if name not in results:
+        return ""
+    if why := failure(results[name]):
+        return why
+    memory = f" ({peak(results[name]):.1f})" if span == "later" and peak(results[name]) else ""
+    why, _ = loss_check(results, name)
+    return f"{rate(results[name], span):,.0f}{memory}" + (f", {why} ✗" if why else "")
+
+
+def _speeds(workloads, span):
+    rows = [
+        [workload, *(_speed_cell(results, name, span) for name in NAMES), against_strongest(results, span)]
+        for workload, results in workloads.items()
+    ]
+    return _table(["Workload", *NAMES.values(), "Popcorn over the strongest"], rows)
+
+
+def _trainer(results):
+    valid = counted(results)
+    if not {"liger", "popcorn"} <= valid.keys():
+        return ""
+    ours, theirs = valid["popcorn"], valid["liger"]
+    speed = rate(ours) / rate(theirs)
+    by_round = ", ".join(f"{rate([one]) / rate([other]):.3f}" for one, other in zip(ours, theirs, strict=False))
+    rows = [["tokens/s", f"{speed:.3f}" + " ✗" * (speed < TRAINER_TARGET), by_round, f"at least {TRAINER_TARGET}"]]
+    if peak(theirs):
+        memory = peak(ours) / peak(theirs)
+        rows.append(["peak memory", f"{memory:.3f}" + " ✗" * (memory > 1), "", "at most 1"])
+    return _table(["Popcorn over Liger", "Measured", "By round", "Target"], rows)
+
+
+def _details(workloads):
+    rows = []
+    for workload, results in workloads.items():
+        for at, (name, (first, *_)) in enumerate(finished(results).items()):
+            gap = loss_check(results, name)[1]
+            losses = f"{first['losses'][0]:.3f} to {first['losses'][-1]:.3f}"
+            check = "" if name == "stock" or gap is None else f"{gap:.2f}" + " ✗" * (gap > 1)
+            gpu = [""] * 5
+            if "gpu_ms" in first:
+                gpu = [*(f"{ms:.0f}" for ms in first["gpu_ms"].values()), f"{first['launches']:,}"]
+            seconds = f"{first['first_step']['seconds']:.1f}"
+            rows.append(["" if at else workload, NAMES[name], *gpu, seconds, losses, check])
+    headers = ["Attention", "Matrix products", "Optimiser", "The rest", "Launches", "First step, s", "Loss", "Loss gap"]
+    return _table(["Workload", "Variant", *headers], rows)
+
+
+def _choices(workloads):
+    rows = []
+    for workload, results in workloads.items():
+        ops = {}
+        for op, counts in sorted(results.get("popcorn", [{}])[0].get("choices", {}).items()):
+            shares = [f"`{name}` {count / sum(counts.values()):.0%}" for name, count in counts.items()]
+            ops.setdefault(", ".join(shares).removesuffix(" 100%"), []).append(f"`{op}`")
+        if ops:
+            rows.append([workload, "; ".join(f"{ran}: {', '.join(names)}" for ran, names in ops.items())])
+    return _table(["Workload", "Backend: ops"], rows)
+
+
+def tables(run):
+    workloads = {name: each["results"] for name, each in run["workloads"].items()}
+    varying = {name: workloads[name] for name, each in run["workloads"].items() if each["layout"] != "full"}
+    shapes = [
+        [name, each["about"], f"{each['steps']} + {each['steps'] * each['passes']}"]
+        for name, each in run["workloads"].items()
+    ]
+    libraries = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    details = (
+        "GPU time in one more step, in ms. The first step follows a warm-up on two layers, which compiles its kernels. "
+        f"At each step a loss may differ from stock's by {LOSS_SLACK}, plus {LOSS_SHARE:.0%} of how far stock's has "
+        "moved; the loss gap is the largest share of that allowance used."
+    )
+    sections = {
+        f"`{run['command']}` on one {run['card']}, with {libraries}.": _table(
+            ["Workload", "Shape and batch", "Steps: first pass + later"], shapes
+        ),
+        "Real tokens/s on batches seen before (peak GiB):": _speeds(workloads, "later"),
+        "Real tokens/s in the first pass, where each batch has new lengths:": _speeds(varying, "first_pass"),
+        "Through `Trainer(bf16=True)`, taking turns:": _trainer(workloads.get("trainer", {})),
+        details: _details(workloads),
+        "What Popcorn's dispatch chose, by share of calls; `torch` is the reference:": _choices(workloads),
+    }
+    return "\n\n".join(f"{caption}\n\n{table}" for caption, table in sections.items() if table)
+
+
+def chart(run, path):
+    import matplotlib
     from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
 
-    trained = _trained(results)
-    figure = Figure((9, 2.6), layout="constrained")
-    colours = ["#e8a317" if name.startswith("popcorn") else "#9aa0a6" for name in trained]
-    panels = [("tokens_per_s", "training tokens/s", "{:,.0f}"), ("peak_gib", "peak memory, GiB", "{:.1f}")]
-    for axes, (key, label, style) in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
-        bars = axes.barh(list(trained), [result[key] or 0 for result in trained.values()], color=colours)
-        axes.bar_label(bars, fmt=style, padding=3)
-        axes.set(xlabel=label, xticks=[], xmargin=0.2, ylim=(len(trained) - 0.5, -0.5))
+    figure = Figure((9, 1 + 0.62 * len(run["workloads"])), layout="constrained")
+    speed, memory = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+    row, ticks = 0, {}
+    for workload, each in run["workloads"].items():
+        results, top = each["results"], row
+        valid = counted(results)
+        for name in (name for name in NAMES if name in results):
+            if name in valid:
+                ratio = rate(valid[name]) / rate(valid["stock"])
+                for axes, value, style in ((speed, ratio, "{:.2f}×"), (memory, peak(valid[name]), "{:.1f}")):
+                    axes.bar_label(axes.barh(row, value, 0.9, color=COLOURS[name]), fmt=style, padding=3, size=8)
+            else:
+                why = failure(results[name]) or loss_check(results, name)[0]
+                speed.annotate(
+                    f"{NAMES[name]}: {why}", (0, row), (3, 0), textcoords="offset points", va="center", size=8
+                )
+            row += 1
+        ticks[(top + row - 1) / 2] = workload
+        row += 0.8
+    for axes, title in ((speed, "real tokens/s, over stock's"), (memory, "peak memory, GiB")):
+        axes.set(xticks=[], xmargin=0.12, ylim=(row - 1, -0.8))
+        axes.set_title(title, loc="left", size=10)
+        axes.tick_params(left=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle(title)
-    figure.savefig(path)
+    speed.set_yticks(list(ticks), list(ticks.values()))
+    keys = [Patch(color=COLOURS[name], label=label) for name, label in NAMES.items()]
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
+    figure.suptitle(f"Training in bf16 on one {run['card']}")
+    # The same results give the same file.
+    with matplotlib.rc_context({"svg.hashsalt": "popcorn", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def joined(runs):
+    if any((run["card"], run["versions"]) != (runs[0]["card"], runs[0]["versions"]) for run in runs):
+        raise ValueError("the files differ in their card or their libraries' versions")
+    workloads = {name: each for run in runs for name, each in run["workloads"].items() if each["results"]}
+    return runs[0] | {"command": "; ".join(run["command"] for run in runs), "workloads": workloads}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw")
+    args = parser.parse_args()
+    try:
+        run = joined([json.loads(file.read_text()) for file in args.files])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f"cannot use these as results of whole_model.py: {type(error).__name__}: {error}")
+    print(tables(run))
+    if args.chart:
+        chart(run, args.chart)
+
+
+if __name__ == "__main__":
+    main()

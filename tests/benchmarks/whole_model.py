@@ -1,227 +1,146 @@
-"""A whole model's training and decoding: unpatched, under Liger's patch, and under Popcorn's.
+"""Trains whole models: stock, under Liger's patch, tuned by hand on top of that, and under Popcorn's patch.
 
-    python tests/benchmarks/whole_model.py --model llama --out results/llama
+    python tests/benchmarks/whole_model.py --out results/workloads.json
+    python tests/benchmarks/model_report.py results/workloads.json --chart docs/whole-model.svg
 
-Each variant runs in a process of its own, since Liger's patch changes transformers for good. They compile side by side,
-and are then timed one at a time. Popcorn is held to its core wheel. Results are stored as they come, and then printed
-beside their targets and charted.
+Results are written as they come. A variant that refuses, runs out of memory, crashes or hangs is a result too.
+With `--model llama` or `--model qwen3` it measures decoding, compiled training and tuning instead: see model_modes.py.
 """
 
-import argparse
-import collections
-import contextlib
-import gc
-import json
 import os
-import statistics
-import subprocess
+
+# A process that has asked CUDA itself for its devices cannot fork children that use them.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
+import argparse
+import importlib
+import json
+import platform
+import shlex
 import sys
 import tempfile
 import time
+from dataclasses import asdict, replace
+from importlib import metadata
 from pathlib import Path
 
 import torch
 import transformers
-from model_report import chart, table
+from model_jobs import Child, describe_device, in_turns
+from model_report import rate, tables
+from model_variants import VARIANTS
+from model_workloads import WORKLOADS, configure
 
-import popcorn
-from popcorn.bench.turns import DeviceLock
-
-COMMON = {"num_key_value_heads": 8, "hidden_size": 2048, "tie_word_embeddings": True, "max_position_embeddings": 8192}
-CORE_WHEEL = ("torch", "inductor", "popcorn")
-SHAPES = {
-    # Llama 3.2 1B, Qwen3 1.7B, and a toy that tries this script on a CPU.
-    "llama": ("llama", {"vocab_size": 128256, "intermediate_size": 8192, "num_hidden_layers": 16}, 32),
-    "qwen3": ("qwen3", {"vocab_size": 151936, "intermediate_size": 6144, "num_hidden_layers": 28}, 16),
-    "toy": ("llama", {"vocab_size": 512, "intermediate_size": 128, "num_hidden_layers": 1, "hidden_size": 64}, 8),
-}
-VARIANTS = ("unpatched", "liger", "popcorn", "decode", "popcorn-compiled", "unpatched-compiled", "tune")
-DECODE_BATCHES = (1, 2, 4, 8, 16, 32, 64)
-DECODE_ROUNDS = 3
-WARM_UP_STEPS = 5
-DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-READY = "ready to be timed\n"
-# Each compiling model holds a whole step's activations.
-BYTES_TO_COMPILE_TWO = 128 * 2**30
+LIBRARIES = ("torch", "triton", "transformers", "accelerate", "peft", "liger-kernel", "flash-linear-attention")
+OPTIONS_OF_MODES = ("--model", "--only", "--batch", "--length")
+GIB_TO_WARM_UP = 10
 
 
-def build(shape, **changes):
-    kind, sizes, heads = SHAPES[shape]
-    config = transformers.AutoConfig.for_model(kind, **COMMON | sizes | changes, num_attention_heads=heads)
-    torch.manual_seed(0)
-    with DEVICE:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
 
 
-def timed(work):
-    getattr(torch, DEVICE.type).synchronize()
-    started = time.perf_counter()
-    result = work()
-    getattr(torch, DEVICE.type).synchronize()
-    return time.perf_counter() - started, result
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, required=True, help="one JSON file for the whole run")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, help="default: all; with --tiny, stock and popcorn")
+    parser.add_argument("--steps", type=positive, help="batches in a pass (default: 2 to 6, by workload)")
+    parser.add_argument("--passes", type=positive, help="passes after the first (default: 1 to 4, by workload)")
+    parser.add_argument("--rounds", type=positive, default=2, help="turns of Liger and Popcorn at `trainer`")
+    parser.add_argument("--timeout", type=positive, default=90, help="seconds for a warm-up, and for a turn")
+    parser.add_argument("--liger", type=Path, help="a folder that holds Liger's unzipped wheel")
+    parser.add_argument("--tiny", action="store_true", help="toy shapes on the CPU, to try the script")
+    args = parser.parse_args()
+    args.variants = args.variants or (["stock", "popcorn"] if args.tiny else list(VARIANTS))
+    if args.out.is_dir():
+        parser.error(f"--out must name a file, but {args.out} is a folder")
+    if args.liger and not (args.liger / "liger_kernel").is_dir():
+        parser.error(f"--liger: there is no liger_kernel in {args.liger}")
+    if {"liger", "by-hand"} & {*args.variants} and not (args.liger or importlib.util.find_spec("liger_kernel")):
+        parser.error("liger-kernel is not installed: pass --liger DIR, or --variants stock popcorn")
+    return args
 
 
-def training_step(model, args):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    # A few batches in turn, so that the loss has something to learn.
-    shape, generator = (4, args.batch, args.length), torch.Generator().manual_seed(0)
-    batches = torch.randint(model.config.vocab_size, shape, generator=generator).to(DEVICE)
-
-    def step(number=0):
-        ids = batches[number % len(batches)]
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return step
+def chosen_workloads(args):
+    changes = {name: value for name in ("steps", "passes") if (value := getattr(args, name))}
+    chosen = {name: replace(WORKLOADS[name], **changes) for name in args.workloads}
+    return {name: workload.tiny() if args.tiny else workload for name, workload in chosen.items()}
 
 
-def kernel_times(step):
-    """Milliseconds by kernel, in one more step."""
-    times = collections.Counter()
-    if DEVICE.type == "cuda":
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            timed(step)
-        for event in profile.events():
-            if event.device_type.name == "CUDA" and not event.is_user_annotation:
-                times[event.name] += event.time_range.elapsed_us() / 1000
-    return dict(times.most_common())
+def turns(workload, variants, rounds):
+    """Each variant with its round. Rivals swap places every round, so that a drift in the card's speed cancels."""
+    first = [name for name in ("stock", "by-hand", "liger", "popcorn") if name in variants]
+    order = [(name, 0) for name in first if name != "by-hand" or workload.by_hand]
+    rivals = [name for name in first if name in ("liger", "popcorn")]
+    for number in range(1, rounds if workload.trainer else 1):
+        order += [(name, number) for name in (rivals[::-1] if number % 2 else rivals)]
+    return order
 
 
-def train(model, args):
-    step, seconds, losses = training_step(model.train(), args), [], []
-    for number in range(args.steps):
-        if number == WARM_UP_STEPS and DEVICE.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        spent, loss = timed(lambda: step(number))  # noqa: B023
-        seconds.append(spent)
-        losses.append(loss.item())
-    peak = torch.cuda.max_memory_allocated() / 2**30 if DEVICE.type == "cuda" else None
-    rate = args.batch * args.length / statistics.median(seconds[WARM_UP_STEPS:])
-    return {"tokens_per_s": rate, "peak_gib": peak, "losses": losses, "kernel_ms": kernel_times(step)}
+def import_once(workloads):
+    """What every child would otherwise import for itself."""
+    for workload in workloads:
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(configure(workload.config))]
+    importlib.import_module("transformers.trainer")
 
 
-def decode(model, timed_rounds):
-    """Seconds for 16 new tokens after a prompt of 32: the median of rounds in which the two take turns."""
-    options = {"do_sample": False, "max_new_tokens": 16, "min_new_tokens": 16, "pad_token_id": 0}
-    results = {}
-    for batch in DECODE_BATCHES:
-        ids = torch.randint(3, model.config.vocab_size, (batch, 32), device=DEVICE)
-        rounds = {"unpatched": [], "popcorn": []}
-        for _ in range(timed_rounds):
-            for name, change in (("unpatched", popcorn.unpatch), ("popcorn", popcorn.patch)):
-                change(model.eval())
-                rounds[name].append(timed(lambda: model.generate(ids, **options))[0])  # noqa: B023
-        results[batch] = {name: statistics.median(times) for name, times in rounds.items()}
-    return results
+def find_device(device, timeout):
+    """How to start children, and what they find. Forking is quicker, but fails if some import has touched CUDA."""
+    for start_method in ("fork", "spawn"):
+        child = Child(start_method, describe_device, device)
+        child.wait(timeout)
+        child.stop()
+        if "card" in child.result:
+            return start_method, child.result
+    sys.exit(f"no CUDA GPU can be used; --tiny tries the script on a CPU\n{child.result['error'].splitlines()[-1]}")
 
 
-def model_for(variant, args, **changes):
-    model = build(args.model, **changes)
-    if variant.startswith(("popcorn", "tune")):
-        popcorn.patch(model)
-    if variant.endswith("compiled"):
-        model.compile(fullgraph=True)
-    return model
+def versions(liger_folder):
+    path = [str(liger_folder), *sys.path] if liger_folder else sys.path
+    found = {name: next(iter(metadata.distributions(name=name, path=path)), None) for name in LIBRARIES}
+    return {"python": platform.python_version()} | {name: each.version for name, each in found.items() if each}
 
 
-def warm_up(variant, args):
-    """Compiles what the variant needs, and changes no weight. Only a compiled model is worth keeping."""
-    if variant == "decode":
-        decode(build(args.model, num_hidden_layers=1), 1)
-    elif variant not in ("tune", "unpatched"):
-        whole = variant.endswith("compiled")
-        model = model_for(variant, args, **{} if whole else {"num_hidden_layers": 1}).train()
-        ids = torch.randint(model.config.vocab_size, (4, args.batch, args.length), device=DEVICE)[0]
-        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-        model.zero_grad()
-        return model if whole else None
-    return None
-
-
-def run_variant(variant, args):
-    for op in popcorn.KERNELS.values():
-        offered = op.subject.implementations
-        op.subject.implementations = {name: offered[name] for name in offered if name in CORE_WHEEL}
-    if variant == "liger":
-        from liger_kernel import transformers as liger
-
-        getattr(liger, f"apply_liger_kernel_to_{SHAPES[args.model][0]}")()
-    model = warm_up(variant, args)
-    gc.collect()
-    torch.cuda.empty_cache()
-    print(READY, end="", flush=True)
-    input()
-    model = model_for(variant, args) if model is None else model
-    if variant == "decode":
-        return decode(model, DECODE_ROUNDS)
-    if variant == "tune":
-        seconds, tuning = timed(lambda: popcorn.tune(training_step(model, args)))
-        return {"seconds": seconds, "summary": repr(tuning)}
-    return train(model, args)
-
-
-def start(variant, cleanup):
-    empty = cleanup.enter_context(tempfile.TemporaryDirectory())
-    variables = {"POPCORN_CACHE_DIR": empty}
-    if variant == "tune":
-        caches = {name: f"{empty}/{name}" for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
-        # Its workers queue for the device in TMPDIR, and must not wait for the turn that this script holds.
-        variables |= {"POPCORN_SKIP_REPORTS": "1", "TMPDIR": empty, **caches}
-    command = [sys.executable, __file__, *sys.argv[1:], "--inside", variant]
-    process = subprocess.Popen(command, env=os.environ | variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    cleanup.callback(process.kill)
-    return process
-
-
-def run_variants(variants):
-    """Returns those that failed."""
-    roomy = DEVICE.type != "cuda" or torch.cuda.get_device_properties(DEVICE).total_memory >= BYTES_TO_COMPILE_TWO
-    with contextlib.ExitStack() as cleanup:
-        processes = {}
-        for group in [variants] if roomy else [[variant] for variant in variants]:
-            processes |= {variant: start(variant, cleanup) for variant in group}
-            for variant in group:
-                next((line for line in processes[variant].stdout if line.decode().endswith(READY)), None)
-        print(f"{time.strftime('%X')} compiled; waiting for the device to be free", file=sys.stderr)
-        lock = cleanup.enter_context(contextlib.closing(DeviceLock(DEVICE)))
-        while not lock.try_timing():
-            time.sleep(0.2)
-        for variant, process in processes.items():
-            print(f"{time.strftime('%X')} timing {variant}", file=sys.stderr)
-            process.communicate(b"\n")
-        return [variant for variant, process in processes.items() if process.returncode]
+def save(run, path):
+    draft = path.with_name(f"{path.name}.part")
+    draft.write_text(json.dumps(run, indent=1) + "\n")
+    draft.replace(path)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", choices=SHAPES, default="llama")
-    parser.add_argument("--out", type=Path, required=True, help="a folder for the results and the chart")
-    parser.add_argument("--only", nargs="+", choices=VARIANTS, default=VARIANTS)
-    parser.add_argument("--batch", type=int, default=4)
-    parser.add_argument("--length", type=int, default=4096)
-    parser.add_argument("--steps", type=int, default=50)
-    parser.add_argument("--inside", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.steps <= WARM_UP_STEPS:
-        parser.error(f"--steps must be more than the {WARM_UP_STEPS} that warm up")
-    if DEVICE.type != "cuda" and args.model != "toy":
-        parser.error("this machine has no CUDA GPU; --model toy tries the script on a CPU")
-    args.out.mkdir(parents=True, exist_ok=True)
-    if args.inside:
-        (args.out / f"{args.inside}.json").write_text(json.dumps(run_variant(args.inside, args)))
-        return 0
-    failed = run_variants(list(dict.fromkeys(args.only)))
-    results = {name: json.loads((args.out / f"{name}.json").read_text()) for name in args.only if name not in failed}
-    card = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
-    title = f"{args.model}, {args.batch}×{args.length} tokens, {card}"
-    summary = f"{title}, torch {torch.__version__}, transformers {transformers.__version__}\n{table(results)}"
-    (args.out / "summary.md").write_text(summary)
-    print(summary, *(f"{variant} failed" for variant in failed), sep="\n")
-    chart(results, title, args.out / "chart.svg")
-    return int(bool(failed))
+    if any(word.partition("=")[0] in OPTIONS_OF_MODES for word in sys.argv):
+        return importlib.import_module("model_modes").main()
+    args, started = parse(), time.monotonic()
+    workloads, device = chosen_workloads(args), torch.device("cpu" if args.tiny else "cuda:0")
+    import_once(workloads.values())
+    start_method, found = find_device(device, args.timeout)
+    run = found | {
+        "versions": versions(args.liger),
+        "command": shlex.join(["python", *sys.argv]),
+        "variables": {name: value for name, value in os.environ.items() if name.startswith(("POPCORN_", "LIGER_"))},
+        "start_method": start_method,
+        "workloads": {name: asdict(each) | {"about": str(each), "results": {}} for name, each in workloads.items()},
+    }
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    save(run, args.out)
+    order = [(name, *turn) for name, each in workloads.items() for turn in turns(each, args.variants, args.rounds)]
+    at_once = max(1, min(os.cpu_count(), int(found.get("memory_gib", 40) // GIB_TO_WARM_UP)))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        jobs = [(workloads[name], variant, not number, device, args.liger, caches) for name, variant, number in order]
+        results = in_turns(start_method, jobs, at_once, args.timeout)
+        for (name, variant, _), result in zip(order, results, strict=True):
+            run["workloads"][name]["results"].setdefault(variant, []).append(result)
+            run["seconds"] = time.monotonic() - started
+            save(run, args.out)
+            outcome = f"{rate([result]):,.0f} tokens/s" if result["status"] == "ok" else result["status"]
+            error = result.get("error", "").strip().rpartition("\n")[2][:200]
+            print(f"{run['seconds']:4.0f} s  {name} {variant}: {outcome}  {error}", file=sys.stderr, flush=True)
+    print(tables(run))
+    results = [each for workload in run["workloads"].values() for runs in workload["results"].values() for each in runs]
+    return int(any("error" in result and result["status"] != "refused" for result in results))
 
 
 if __name__ == "__main__":

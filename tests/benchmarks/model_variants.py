@@ -1,0 +1,125 @@
+"""The ways to run a workload. Each may change its process for good, so each gets a process of its own."""
+
+import contextlib
+import math
+import os
+import sys
+
+import torch
+import transformers
+from model_workloads import batches, build, packed
+
+CORE_WHEEL = ("torch", "inductor", "popcorn")
+LOSS_CHUNKS_BY_HAND = 4
+
+
+class Refused(Exception):
+    """The variant does not take this model."""
+
+
+class Stock:
+    def __init__(self, workload, liger_folder=None):
+        self.workload = workload
+        # What every call passes beside its batch, and what the results say about this variant.
+        self.arguments, self.notes = {}, {}
+
+    def model(self, workload, device):
+        return build(workload, device)
+
+    def batches(self, workload):
+        return batches(workload)
+
+    def watching(self):
+        return contextlib.nullcontext()
+
+
+class Liger(Stock):
+    """Liger's patch for the family. Its defaults switch on every kernel that it has for training."""
+
+    def __init__(self, workload, liger_folder=None):
+        super().__init__(workload)
+        # The search takes minutes.
+        os.environ["LIGER_FUSED_MOE_AUTOTUNE"] = "0"
+        if liger_folder:
+            sys.path.insert(0, str(liger_folder))
+        from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
+
+        MODEL_TYPE_TO_APPLY_LIGER_FN[workload.config["model_type"]]()
+
+
+class ByHand(Liger):
+    """What a user can add to Liger: larger chunks in its loss, and a flat batch with variable-length attention."""
+
+    def __init__(self, workload, liger_folder=None):
+        super().__init__(workload, liger_folder)
+        # Liger cuts the tokens into about vocabulary / (hidden × this) chunks; 1 is its default.
+        ratio = workload.config["vocab_size"] / workload.config["hidden_size"]
+        self.arguments = {"chunk_mem_const": math.ceil(ratio / LOSS_CHUNKS_BY_HAND)}
+        self.notes = {"flattened": workload.flattens, **self.arguments}
+
+    def model(self, workload, device):
+        return varlen_model(workload, device) if workload.flattens else build(workload, device)
+
+    def batches(self, workload):
+        return [flattened(batch) if workload.flattens else batch for batch in batches(workload)]
+
+
+class Popcorn(Stock):
+    def __init__(self, workload, liger_folder=None):
+        super().__init__(workload)
+        hold_to_core_wheel()
+
+    def model(self, workload, device):
+        import popcorn
+
+        model = build(workload, device)
+        try:
+            self.notes["patch"] = repr(popcorn.patch(model))
+        except popcorn.hf.UnsupportedModelError as error:
+            raise Refused(str(error)) from error
+        return model
+
+    @contextlib.contextmanager
+    def watching(self):
+        import popcorn
+
+        with popcorn.trace(quiet=True) as trace:
+            yield
+        self.notes |= {"choices": dict(trace.choices), "fallbacks": dict(trace.fallbacks)}
+
+
+VARIANTS = {"stock": Stock, "liger": Liger, "by-hand": ByHand, "popcorn": Popcorn}
+
+
+def hold_to_core_wheel():
+    """Hides from dispatch every backend that needs an extra, installed or not."""
+    import popcorn
+
+    for op in popcorn.KERNELS.values():
+        offered = op.subject.implementations
+        op.subject.implementations = {name: offered[name] for name in offered if name.partition(":")[0] in CORE_WHEEL}
+
+
+def flattened(batch):
+    batch = packed(batch)
+    positions = batch["position_ids"][0]
+    bounds = torch.cat([(positions == 0).nonzero()[:, 0], torch.tensor([len(positions)])])
+    return batch | {"cu_seq_lens_q": bounds.int(), "max_length_q": int(bounds.diff().max())}
+
+
+def varlen_attention(module, query, key, value, mask, *, cu_seq_lens_q, max_length_q, scaling, **options):
+    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    # transformers' window counts the token itself.
+    window = options.get("sliding_window")
+    sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    lengths = (cu_seq_lens_q, cu_seq_lens_q, max_length_q, max_length_q)
+    output, *_ = torch.ops.aten._flash_attention_forward(
+        query, key, value, *lengths, dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scaling, **sides
+    )
+    return output.unsqueeze(0), None
+
+
+def varlen_model(workload, device):
+    # transformers builds no mask for an attention that has no mask function.
+    transformers.AttentionInterface.register("varlen", varlen_attention)
+    return build(workload, device, "varlen")
