@@ -91,9 +91,9 @@ def test_the_pin_is_the_default_and_holds_only_for_its_own_repository(dataset, p
     output = popcorn_says("pull", code=2)
     assert "--repo" in output and "POPCORN_REPORTS_REPO" in output and not dataset.requests and not local_cache.exists()
     pinned, newer = dataset.refs["main"], dataset.commit(dataset.files | {NEW: parquet()})
-    monkeypatch.setattr("popcorn.bench.hub.pin.REVISION", pinned)
+    monkeypatch.setattr("popcorn.bench.hub.default_dataset.REVISION", pinned)
     for repo, args, revision in [(REPO, [], pinned), ("lab/other", ["--repo", REPO], newer)] * 2:
-        monkeypatch.setattr("popcorn.bench.hub.pin.REPO", repo)
+        monkeypatch.setattr("popcorn.bench.hub.default_dataset.REPO", repo)
         popcorn_says("pull", *args)
         assert last_pull().revision == revision
     assert sum(path.is_dir() for path in (local_cache / "pulled").iterdir()) == 2

@@ -13,7 +13,7 @@ from popcorn.bench.arguments import Commands, new_parser, path, seconds
 from popcorn.bench.cluster.plan_arguments import add_plan_arguments
 from popcorn.bench.cluster.shards import Shard
 from popcorn.bench.lookup import import_modules
-from popcorn.bench.terminal import CommandError, Exit, say
+from popcorn.bench.terminal import CommandError, Exit, say, showing_logs
 from popcorn.errors import ArgumentError, DeclarationError, FileFormatError, PopcornError
 
 
@@ -65,6 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return run_command(build_parser(), argv)
 
 
+@showing_logs()
 def run_command(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     args, extra = parser.parse_known_args(argv)
     # argparse does not return to a list of names once an option has interrupted it.

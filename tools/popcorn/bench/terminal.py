@@ -1,7 +1,9 @@
 """Exit codes and output that every command shares."""
 
+import contextlib
 import enum
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console
@@ -42,6 +44,26 @@ def printable(text: str) -> str:
 
 def say(message: str, stderr: bool = False) -> None:
     console(stderr).print(printable(message), soft_wrap=True)
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        say(label + record.getMessage(), stderr=True)
+
+
+@contextlib.contextmanager
+def showing_logs() -> Iterator[None]:
+    """A command shows Popcorn's notes once, however a module given to `--import` has set logging up."""
+    logger, handler = logging.getLogger("popcorn"), _Stderr()
+    before = logger.handlers, logger.level, logger.propagate
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.handlers, level, logger.propagate = before
+        logger.setLevel(level)
 
 
 def show_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,51 +1,72 @@
 """Keeps separate `fill` commands from disturbing each other's timings on one device."""
 
-import fcntl
+import itertools
 import os
 import tempfile
 from pathlib import Path
 
 import torch
+from filelock import BaseFileLock, FileLock, Timeout
 
 
 class DeviceLock:
-    """Shared while checking, exclusive while timing. The system drops it if its holder is killed."""
+    """Shared while checking, exclusive while timing. The system drops it if its holder is killed.
+
+    Each checker holds a file of its own, which it takes at a gate. A timer keeps the gate while it waits for those
+    files, so that a stream of checks cannot starve it.
+    """
 
     def __init__(self, device: torch.device) -> None:
         name = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else device.type
-        path = Path(tempfile.gettempdir(), f"popcorn-{os.getuid()}-{name}.lock")
-        self._file = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        # Held by whoever waits to time, so that a stream of checks cannot starve it.
-        self._queue = os.open(path.with_suffix(".queue"), os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        self._folder = Path(tempfile.gettempdir(), f"popcorn-{os.getuid()}-{name}.locks")
+        self._folder.mkdir(0o700, exist_ok=True)
+        if self._folder.lstat().st_uid != os.getuid():
+            raise PermissionError(f"{self._folder} is another user's: set TMPDIR to a folder of your own")
+        self._gate: BaseFileLock | None = None
+        self._checking: BaseFileLock | None = None
         # A CPU has other users anyway, so there only timings take turns.
         self._checks_wait = device.type == "cuda"
 
     def try_timing(self) -> bool:
         """Call it with this command's own checks paused, and again until it succeeds."""
-        fcntl.flock(self._file, fcntl.LOCK_UN)
-        return _try(self._queue, fcntl.LOCK_EX) and _try(self._file, fcntl.LOCK_EX)
+        self._checking = _released(self._checking)
+        self._gate = self._gate or _taken(self._folder / "gate")
+        return self._gate is not None and all(map(_is_free, self._folder.glob("check-*")))
 
     def try_checking(self) -> bool:
         """False while another command times, or waits to."""
         if not self._checks_wait:
             self.release()
             return True
-        allowed = _try(self._queue, fcntl.LOCK_SH) and _try(self._file, fcntl.LOCK_SH)
-        fcntl.flock(self._queue, fcntl.LOCK_UN)
-        return allowed
+        if not (gate := self._gate or _taken(self._folder / "gate")):
+            return False
+        free = filter(None, (_taken(self._folder / f"check-{number}") for number in itertools.count()))
+        self._checking = self._checking or next(free)
+        self._gate = _released(gate)
+        return True
 
     def release(self) -> None:
-        for file in (self._file, self._queue):
-            fcntl.flock(file, fcntl.LOCK_UN)
+        self._checking, self._gate = _released(self._checking), _released(self._gate)
 
-    def close(self) -> None:
-        os.close(self._file)
-        os.close(self._queue)
+    close = release
 
 
-def _try(file: int, mode: int) -> bool:
+def _taken(path: Path) -> BaseFileLock | None:
+    lock = FileLock(path, thread_local=False)
     try:
-        fcntl.flock(file, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+        lock.acquire(blocking=False)
+    except Timeout:
+        return None
+    return lock
+
+
+def _released(lock: BaseFileLock | None) -> BaseFileLock | None:
+    if lock:
+        lock.release()
+    return None
+
+
+def _is_free(path: Path) -> bool:
+    lock = _taken(path)
+    _released(lock)
+    return lock is not None

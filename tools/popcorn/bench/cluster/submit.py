@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import logging
 import os
 import shlex
 import time
@@ -17,6 +18,7 @@ from popcorn.bench.terminal import CommandError, Exit, say
 from popcorn.evidence.record import FAILURES
 from popcorn.evidence.store import Store
 
+_log = logging.getLogger(__name__)
 _LONGEST_PAUSE_SECONDS = 30.0
 # For a controller that restarts, and for a shared file system to show what a node wrote.
 _OUTAGE_SECONDS = 600.0
@@ -40,7 +42,7 @@ def run(args: argparse.Namespace) -> Exit:
         states = _wait(submission)
     except (KeyboardInterrupt, CommandError):
         arrays = " ".join(dict.fromkeys(job.partition("_")[0] for job in submission.jobs.values()))
-        say(f"The jobs go on. `{resume}` waits for them again, and `scancel {arrays}` ends them.", stderr=True)
+        _log.info(f"The jobs go on. `{resume}` waits for them again, and `scancel {arrays}` ends them.")
         raise
     return _conclude(submission, states, resume)
 
@@ -77,7 +79,7 @@ def _wait(submission: Submission) -> dict[Shard, slurm.State]:
             elif answered - active > _LAG_SECONDS or all(state.name != "COMPLETED" for state in left.values()):
                 return left
             if shown != (shown := _progress(submission, left)):
-                say(shown, stderr=True)
+                _log.info(shown)
         time.sleep(min(1 + (time.monotonic() - started) / 60, _LONGEST_PAUSE_SECONDS))
 
 
@@ -95,8 +97,8 @@ def _conclude(submission: Submission, lost: dict[Shard, slurm.State], resume: st
     for shard, state in lost.items():
         log = slurm.log_of(submission, shard)
         told = f"{_last_line(log)}\n    log: {log}" if log.exists() else "it wrote no log"
-        say(f"error: shard {shard} was lost (job {submission.job(shard)}, {state.name}): {told}", stderr=True)
-        say(f"    resubmit it alone with `{resume} --shard {shard}`", stderr=True)
+        _log.error(f"shard {shard} was lost (job {submission.job(shard)}, {state.name}): {told}")
+        _log.info(f"    resubmit it alone with `{resume} --shard {shard}`")
     if statuses:
         merge(stores, Store(Path(submission.out)), prune=False)
     failures = sum(count for status, count in statuses.items() if status in FAILURES)

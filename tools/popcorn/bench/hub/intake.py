@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import torch
 from huggingface_hub.hf_api import RepoFile
 
-from popcorn.bench.hub import weigh
+from popcorn.bench.hub import unpacked_size
 from popcorn.bench.hub.remote import Remote
 from popcorn.bench.terminal import CommandError, Exit
 from popcorn.evidence.record import FORMAT_VERSION, Record, Status, distinct
@@ -27,7 +27,7 @@ Files = dict[str, dict[str, Path]]
 
 MOST_OP_BYTES = 2**25
 MOST_UNPACKED_BYTES = 2**30
-_WEIGHING_SECONDS = 300
+_UNPACKING_SECONDS = 300
 _LONGEST_TEXT = 2000
 _LARGEST_NUMBER = 2**62
 _MAY_BE_NULL = {"autocast", "first_call_s", "host_us", "host_spread_us", "busy_us", "busy_spread_us"}
@@ -53,12 +53,12 @@ def read(saved: Files) -> Iterator[tuple[str, list[Record]]]:
 
 
 def require_small_unpacked(by_op: Files) -> None:
-    sizes = _weighed([path for files in by_op.values() for path in files.values()])
+    sizes = _unpacked_sizes([path for files in by_op.values() for path in files.values()])
     total = 0
     for op, files in by_op.items():
         held = 0
         for name, path in files.items():
-            if (size := sizes.get(path, weigh.DAMAGED)) == weigh.DAMAGED:
+            if (size := sizes.get(path, unpacked_size.DAMAGED)) == unpacked_size.DAMAGED:
                 raise CommandError(f"{name} is damaged, or is not a Parquet file", Exit.FAILED)
             if (held := held + size) > MOST_OP_BYTES:
                 raise CommandError(
@@ -68,19 +68,19 @@ def require_small_unpacked(by_op: Files) -> None:
             raise CommandError(f"the records unpack to over the limit of {MOST_UNPACKED_BYTES >> 20} MiB", Exit.FAILED)
 
 
-def _weighed(paths: Sequence[Path]) -> dict[Path, int]:
+def _unpacked_sizes(paths: Sequence[Path]) -> dict[Path, int]:
     """A file that kills the reader has no size, nor have those after it."""
     if not paths:
         return {}
     # Arrow's usual allocator reserves more address space than the limit allows.
     variables = os.environ | {"ARROW_DEFAULT_MEMORY_POOL": "system", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command, names = [sys.executable, "-P", weigh.__file__], json.dumps(list(map(str, paths)))
+    command, names = [sys.executable, "-P", unpacked_size.__file__], json.dumps(list(map(str, paths)))
     try:
         done = subprocess.run(
-            command, input=names, env=variables, capture_output=True, text=True, timeout=_WEIGHING_SECONDS, check=False
+            command, input=names, env=variables, capture_output=True, text=True, timeout=_UNPACKING_SECONDS, check=False
         )
     except subprocess.TimeoutExpired:
-        raise CommandError(f"the records take over {_WEIGHING_SECONDS} s to unpack", Exit.FAILED) from None
+        raise CommandError(f"the records take over {_UNPACKING_SECONDS} s to unpack", Exit.FAILED) from None
     _, ready, sizes = done.stdout.partition("ready\n")
     if not ready:
         raise CommandError(f"the reader of Parquet files did not start: {done.stderr[-300:]}", Exit.CANNOT_RUN)
@@ -107,7 +107,7 @@ def checked(op: str, row: dict[str, Any]) -> Record:
     if isinstance(row["reason"], str):
         row = row | {"reason": "".join(filter(str.isprintable, scrub(row["reason"][:_LONGEST_TEXT])))}
     for column, value in row.items():
-        if not (value is None and column in _MAY_BE_NULL) and not _sound(value, finite=column != "deviations"):
+        if not (value is None and column in _MAY_BE_NULL) and not _is_well_formed(value, finite=column != "deviations"):
             raise ValueError(f"a record has a bad value in {column!r}")
     record = Record.from_row(row)
     case, timing = record.case, record.timing
@@ -124,7 +124,7 @@ def checked(op: str, row: dict[str, Any]) -> Record:
     return record
 
 
-def _sound(value: Any, finite: bool) -> bool:
+def _is_well_formed(value: Any, finite: bool) -> bool:
     if isinstance(value, str):
         return len(value) <= _LONGEST_TEXT and value.isprintable()
     if isinstance(value, int | float):
@@ -132,4 +132,4 @@ def _sound(value: Any, finite: bool) -> bool:
         return 0 <= value <= _LARGEST_NUMBER or not (finite or math.isfinite(value))
     if isinstance(value, dict):
         value = list(value.items())
-    return isinstance(value, list | tuple) and all(_sound(item, finite) for item in value)
+    return isinstance(value, list | tuple) and all(_is_well_formed(item, finite) for item in value)

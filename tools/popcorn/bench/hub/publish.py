@@ -1,6 +1,7 @@
 """`popcorn publish`: adds the records that a dataset lacks. It changes no file there, so publishers cannot collide."""
 
 import argparse
+import logging
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 from huggingface_hub import get_token
 
-from popcorn.bench.hub import intake, pin
+from popcorn.bench.hub import default_dataset, intake
 from popcorn.bench.hub.privacy import Censor
 from popcorn.bench.hub.remote import TOKEN_REMEDY, Remote, require_within_limits
 from popcorn.bench.merge import existing, staleness
@@ -17,13 +18,15 @@ from popcorn.bench.terminal import CommandError, Exit, say, show_table
 from popcorn.evidence.record import Record, distinct
 from popcorn.evidence.store import Store, local_store
 
+_log = logging.getLogger(__name__)
+
 
 def run(args: argparse.Namespace) -> Exit:
     if args.out:
         Store(args.out).append(records := _publishable(args.folders))
         _show(f"Written to {args.out}; nothing was uploaded", records)
         return Exit.OK
-    repo = pin.repo_named(args.repo)
+    repo = default_dataset.repo_named(args.repo)
     if not get_token():
         raise CommandError(f"publishing needs a token that may write to {repo}: {TOKEN_REMEDY}", Exit.CANNOT_RUN)
     records = _publishable(args.folders)
@@ -52,7 +55,7 @@ def _publishable(folders: Sequence[Path]) -> list[Record]:
             except ValueError as error:
                 left_out[str(error)] += 1
     for reason, count in left_out.items():
-        say(f"warning: left out {count} records: {reason}", stderr=True)
+        _log.warning(f"left out {count} records: {reason}")
     if not kept:
         raise CommandError("there are no records to publish: run `popcorn fill`, or name a folder of results")
     return kept
@@ -62,8 +65,8 @@ def _upload(remote: Remote, records: Sequence[Record], scratch: Path) -> str:
     """Reading what is there also keeps it from adding to a dataset that nobody could then pull."""
     listed, ops = remote.listing()[0], {record.op for record in records}
     saved = intake.download(remote, {op: listed.get(op, []) for op in sorted(ops)}, scratch)
-    there = {_run(record) for _, theirs in intake.read(saved) for record in theirs}
-    if not (new := [record for record in records if _run(record) not in there]):
+    there = {_run_key(record) for _, theirs in intake.read(saved) for record in theirs}
+    if not (new := [record for record in records if _run_key(record) not in there]):
         say(f"{remote.repo} already has these {len(records)} records.")
         return remote.commit
     files = {path.relative_to(scratch).as_posix(): path for path in Store(scratch).append(new)}
@@ -77,7 +80,7 @@ def _upload(remote: Remote, records: Sequence[Record], scratch: Path) -> str:
     return revision
 
 
-def _run(record: Record) -> tuple[Any, ...]:
+def _run_key(record: Record) -> tuple[Any, ...]:
     return record.slot(), record.created_ns, record.timing is not None
 
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import hashlib
 import json
+import logging
 import re
 import shutil
 import tempfile
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
-from popcorn.bench.hub import intake, pin
+from popcorn.bench.hub import default_dataset, intake
 from popcorn.bench.hub.remote import Remote
 from popcorn.bench.merge import staleness
 from popcorn.bench.terminal import CommandError, Exit, say
@@ -21,14 +22,16 @@ from popcorn.errors import StoreError
 from popcorn.evidence.files import write_atomically
 from popcorn.evidence.store import PULL_FILE, Pull, Store, last_pull, local_root
 
+_log = logging.getLogger(__name__)
+
 
 def run(args: argparse.Namespace) -> Exit:
-    repo = pin.repo_named(args.repo)
+    repo = default_dataset.repo_named(args.repo)
     pointer = Path(local_root(), PULL_FILE)
     try:
         pointer.parent.mkdir(parents=True, exist_ok=True)
         with WeakFileLock(pointer.with_name("lock")):
-            _refresh(Remote(repo, pin.revision_named(repo, args.revision)), pointer)
+            _refresh(Remote(repo, default_dataset.revision_named(repo, args.revision)), pointer)
     except CommandError as error:
         raise CommandError(f"nothing was pulled: {error}", error.code) from error
     except OSError as error:
@@ -52,7 +55,7 @@ def _refresh(remote: Remote, pointer: Path) -> None:
         write_atomically(pointer, json.dumps(new._asdict()).encode() + b"\n")
     finally:
         # The last pull stays as well, since a running program may be in the middle of reading it.
-        _sweep(pointer.parent, {pull.folder for pull in (old, _in_use()) if pull})
+        _remove_unused(pointer.parent, {pull.folder for pull in (old, _in_use()) if pull})
     say(f"Pulled {remote.repo} at {remote.commit}: {summary}.")
 
 
@@ -66,7 +69,7 @@ def _build(remote: Remote, folder: Path) -> str:
     """Every file is written anew from checked records, the dispatch cache included."""
     listed, strays = remote.listing()
     if strays:
-        say(f"warning: ignored {len(strays)} files outside records/<op>/, like {strays[0][:100]!r}", stderr=True)
+        _log.warning(f"ignored {len(strays)} files outside records/<op>/, like {strays[0][:100]!r}")
     folder.mkdir()
     store, total, stale = Store(folder), 0, 0
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -88,7 +91,7 @@ def _digest(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def _sweep(home: Path, keep: Collection[str]) -> None:
+def _remove_unused(home: Path, keep: Collection[str]) -> None:
     """Also clears what a killed pull left."""
     for path in home.iterdir():
         if re.fullmatch("[0-9a-f]{32}", path.name) and path.name not in keep:

@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from popcorn import Op
 from popcorn.bench.terminal import CommandError, Exit
@@ -65,12 +66,12 @@ class History:
     def locked(self) -> Iterator[None]:
         """The system drops the lock if its holder is killed."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / "lock").open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                message = f"another loop is at work on {self.folder.parent.name}, in {self.folder}: wait for it to end"
-                raise CommandError(message, Exit.CANNOT_RUN) from None
+        try:
+            held = FileLock(self.folder / "lock").acquire(blocking=False)
+        except Timeout:
+            message = f"another loop is at work on {self.folder.parent.name}, in {self.folder}: wait for it to end"
+            raise CommandError(message, Exit.CANNOT_RUN) from None
+        with held:
             yield
 
     def attempts(self) -> list[Attempt]:

@@ -7,9 +7,9 @@ from popcorn.bench.terminal import Exit
 
 
 def _new(args: argparse.Namespace) -> Exit:
-    from popcorn.bench.scaffold import drafts
+    from popcorn.bench.scaffold import new_files
 
-    return drafts.run(args)
+    return new_files.run(args)
 
 
 def add_commands(command: Commands) -> None:

@@ -11,7 +11,7 @@ from string import Template
 from typing import NamedTuple
 
 from popcorn.bench.lookup import unknown
-from popcorn.bench.scaffold import checkout, listings
+from popcorn.bench.scaffold import build_files, checkout
 from popcorn.bench.terminal import CommandError, Exit, say
 from popcorn.evidence.record import REFERENCE
 
@@ -26,7 +26,7 @@ _BUILD_NAMES = ("core", "tests", "tools", "bazelrc", "test")
 _MATRIX = "Update the support matrix: python dev.py popcorn matrix --write ."
 
 
-class Draft(NamedTuple):
+class NewFiles(NamedTuple):
     """`created` and `edited` map paths in the checkout to their text."""
 
     created: dict[str, str]
@@ -36,10 +36,10 @@ class Draft(NamedTuple):
 
 def run(args: argparse.Namespace) -> Exit:
     root = checkout.find(args.checkout)
-    draft = _op(root, args.name, args.family) if args.kind == "op" else _backend(root, args.name)
-    checkout.change(root, draft.created, draft.edited)
-    files = [*(f"  wrote  {name}" for name in draft.created), *(f"  edited {name}" for name in draft.edited)]
-    steps = [f"  {number}. {step}" for number, step in enumerate(draft.next_steps, 1)]
+    new = _op(root, args.name, args.family) if args.kind == "op" else _backend(root, args.name)
+    checkout.change(root, new.created, new.edited)
+    files = [*(f"  wrote  {name}" for name in new.created), *(f"  edited {name}" for name in new.edited)]
+    steps = [f"  {number}. {step}" for number, step in enumerate(new.next_steps, 1)]
     say("\n".join([f"In {root}:", *files, "It works as it stands. Next:", *steps, "CONTRIBUTING.md has the details."]))
     return Exit.OK
 
@@ -57,7 +57,7 @@ def _filled(template: str, name: str) -> str:
     return Template((_TEMPLATES / f"{template}.template").read_text(encoding="utf-8")).substitute(name=name)
 
 
-def _op(root: Path, name: str, family: str) -> Draft:
+def _op(root: Path, name: str, family: str) -> NewFiles:
     _check_name(name, _IMPORTED)
     if re.fullmatch(r"test_.*|.*_test|conftest", name):
         raise CommandError(f"pytest would take {name}.py for a file of its own: choose another name")
@@ -75,10 +75,10 @@ def _op(root: Path, name: str, family: str) -> Draft:
         f"Test it: python dev.py nox -s test -- //kernels:test_{name} //kernels:test_declarations",
         _MATRIX,
     ]
-    return Draft({source: _filled("op.py", name), test: _filled("test_op.py", name)}, {}, steps)
+    return NewFiles({source: _filled("op.py", name), test: _filled("test_op.py", name)}, {}, steps)
 
 
-def _backend(root: Path, name: str) -> Draft:
+def _backend(root: Path, name: str) -> NewFiles:
     _check_name(name, _BUILD_NAMES)
     folder = f"backends/{name}"
     if os.path.lexists(root / folder):
@@ -102,4 +102,4 @@ def _backend(root: Path, name: str) -> Draft:
         f"Measure it: python dev.py nox -s bench-{name}",
         _MATRIX,
     ]
-    return Draft(created, listings.with_backend(root, name), steps)
+    return NewFiles(created, build_files.with_backend(root, name), steps)
