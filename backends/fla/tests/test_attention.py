@@ -29,6 +29,19 @@ def test_it_passes(name, dims, changes, triton_device):
     assert_passes(name, "fla", small_case(name, dims, **changes), triton_device)
 
 
+def test_nsa_runs_without_autocast(triton_device, monkeypatch):
+    from popcorn.backends.fla import sparse_attention
+
+    real, kind, seen = sparse_attention.parallel_nsa, triton_device.type, []
+    monkeypatch.setattr(
+        sparse_attention, "parallel_nsa", lambda *a, **k: seen.append(torch.is_autocast_enabled(kind)) or real(*a, **k)
+    )
+    case = small_case("nsa", GROUP | {"seq": 4, "head_dim": 16}, "float16", False, block_size=16, block_count=4)
+    with torch.autocast(kind, torch.bfloat16):
+        output = sparse_attention.nsa(*draw(KERNELS["nsa"].spec, case, triton_device).values())
+    assert (seen, output.dtype) == ([False], torch.float16)
+
+
 def test_the_reference_of_nsa_chooses_the_blocks_that_the_library_does(triton_device):
     from fla.ops.nsa.naive import naive_nsa
 

@@ -97,13 +97,25 @@ def test_boundaries_that_turn_wrong_in_place_never_reach_a_kernel(name, backend,
         KERNELS[name](**given, backend=backend)
 
 
-@pytest.mark.parametrize(("name", "gate"), [("gated_oja_rule", "gv"), ("gated_delta_product", "g")])
-def test_only_a_gate_that_decays_an_empty_state_has_no_gradient(name, gate, triton_device):
-    given = draw(KERNELS[name].spec, case_for(name, "fla", seq=6, num_householder=2), triton_device)
+@pytest.mark.parametrize(
+    ("name", "gate", "changes", "idle"),
+    [
+        ("gated_oja_rule", "gv", {}, [0, 2]),
+        ("gated_delta_product", "g", {"num_householder": 2}, [0, 2]),
+        ("rwkv7", "w", {}, [0, 2]),
+        ("rwkv6", "w", {}, [0, 1, 2, 5]),
+        ("rwkv6", "w", {"initial_state": True}, [1, 5]),
+        ("rwkv6", "w", {"output_final_state": True}, [0, 2]),
+    ],
+)
+def test_only_an_idle_gate_has_no_gradient(name, gate, changes, idle, triton_device):
+    given = draw(KERNELS[name].spec, case_for(name, "fla", seq=6, **changes), triton_device)
     given["cu_seqlens"] = torch.tensor([0, 2, 2, 6, 6], device=triton_device)
-    output = KERNELS[name](**given | {gate: given[gate].requires_grad_()}, backend="fla")
-    output.square().sum().backward()
-    assert given[gate].grad[0].flatten(1).any(1).tolist() == [False, True, False, True, True, True]
+    if given["initial_state"] is not None:
+        given["initial_state"] = given["initial_state"].repeat(4, 1, 1, 1)
+    results = KERNELS[name](**given | {gate: given[gate].requires_grad_()}, backend="fla")
+    sum(result.square().sum() for result in results).backward()
+    assert [token for token in range(6) if not given[gate].grad[0, token].any()] == idle
 
 
 def test_second_order_gradients_are_refused(triton_device):

@@ -19,7 +19,7 @@ from fla.ops.retention import chunk_retention
 from fla.ops.rwkv6 import chunk_rwkv6
 from fla.ops.rwkv7 import chunk_rwkv7
 from fla.ops.simple_gla import chunk_simple_gla
-from popcorn.backends.fla.recurrent_call import call, call_linear_attn, float_state, without_idle_gates
+from popcorn.backends.fla.recurrent_call import call, call_gated, call_linear_attn, float_state
 from popcorn.kernels._adapting import dense, first_order, library_call
 from popcorn.kernels.linear_attention.lightning_attn import check_layer
 
@@ -51,17 +51,17 @@ def retention(q: Tensor, k: Tensor, v: Tensor, *shared: Any) -> Any:
 
 @library_call
 def gated_oja_rule(q: Tensor, k: Tensor, v: Tensor, gv: Tensor, beta: Tensor, *shared: Any) -> Any:
-    return call(chunk_gated_oja_rule, (q, k, v, without_idle_gates(gv, *shared), beta), *shared)
+    return call_gated(chunk_gated_oja_rule, (q, k, v, gv, beta), *shared, gate=3)
 
 
 @library_call
 def rwkv6(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, *shared: Any) -> Any:
-    return call(chunk_rwkv6, (r, k, v, w, u), *shared)
+    return call_gated(chunk_rwkv6, (r, k, v, w, u), *shared, gate=3, reads_first=True)
 
 
 @library_call
 def rwkv7(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, *shared: Any) -> Any:
-    return call(chunk_rwkv7, (r, w, k, v, a, b), *shared)
+    return call_gated(chunk_rwkv7, (r, w, k, v, a, b), *shared, gate=1)
 
 
 @library_call
@@ -103,8 +103,7 @@ def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *
 def gated_delta_product(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, num_householder: int, *shared: Any
 ) -> Any:
-    g = without_idle_gates(g, *shared)
-    return call(chunk_gated_delta_product, (q, k, v, g, beta), *shared, num_householder=num_householder)
+    return call_gated(chunk_gated_delta_product, (q, k, v, g, beta), *shared, gate=3, num_householder=num_householder)
 
 
 @library_call

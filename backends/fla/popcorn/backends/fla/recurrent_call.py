@@ -28,20 +28,6 @@ def float_state(state: Tensor | None) -> Tensor | None:
     return None if state is None else dense(state.float())
 
 
-def without_idle_gates(
-    g: Tensor, softmax_scale: object, initial_state: Tensor | None, final: object, cu_seqlens: Tensor | None
-) -> Tensor:
-    """A sequence's first gate decays an empty state, so its gradient is zero. Some kernels leave rounding there."""
-    if initial_state is not None or not needs_grad(g):
-        return g
-    total = g.shape[1]
-    # One place more, where the last boundary and any empty sequences before it point.
-    first = torch.arange(total + 1, device=g.device) == 0
-    if (starts := checked_boundaries(cu_seqlens, total)) is not None:
-        first.index_fill_(0, starts.long(), True)
-    return g.masked_fill(first[:total].view(total, *[1] * (g.dim() - 2)), 0)
-
-
 def call(
     kernel: Kernel,
     tensors: tuple[Tensor, ...],
@@ -65,6 +51,29 @@ def call(
         **options,
     )
     return (first_order(output), state) if output_final_state else first_order(output)
+
+
+def call_gated(
+    kernel: Kernel, tensors: tuple[Tensor, ...], *shared: Any, gate: int, reads_first: bool = False, **options: Any
+) -> Any:
+    """`call` for a kernel that leaves rounding in the gradient of an idle gate, which is zero. `gate` is its place.
+
+    A sequence's first gate is idle if it decays an empty state. Where a token `reads_first`, and only then decays the
+    state, so is the last gate if no final state is asked for.
+    """
+
+    def without_idle_gates(*given: Tensor, **named: Any) -> Any:
+        g, total = given[gate], given[gate].shape[1]
+        first, last = named["initial_state"] is None, reads_first and not named["output_final_state"]
+        if (first or last) and needs_grad(g):
+            edges = torch.arange(total + 1, device=g.device) % total == 0
+            if named["cu_seqlens"] is not None:
+                edges.index_fill_(0, named["cu_seqlens"].long(), True)
+            idle = edges[:-1] | edges[1:] if first and last else edges[:-1] if first else edges[1:]
+            g = g.masked_fill(idle.view(total, *[1] * (g.dim() - 2)), 0)
+        return kernel(*given[:gate], g, *given[gate + 1 :], **named)
+
+    return call(without_idle_gates, tensors, *shared, **options)
 
 
 def call_linear_attn(

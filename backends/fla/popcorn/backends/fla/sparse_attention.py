@@ -7,6 +7,7 @@ from fla.ops.nsa import parallel_nsa
 from fla.ops.nsa.compression import parallel_nsa_compression
 from popcorn.kernels._adapting import first_order
 from popcorn.kernels.attention._fusing import attention_call
+from popcorn.kernels.linear_attention._scan import no_autocast
 
 
 @attention_call
@@ -22,11 +23,13 @@ def nsa(
     window_size: int,
     softmax_scale: float | None,
 ) -> Tensor:
-    output = parallel_nsa(q, k, v, g_cmp, g_slc, block_counts=block_count, block_size=block_size, scale=softmax_scale)
-    if window_size:
-        # For its window `parallel_nsa` needs FlashAttention-2's package, so FLA's own windowed kernel stands in.
-        window = parallel_attn(q, k, v, scale=softmax_scale, window_size=window_size)
-        output = output.addcmul(window, g_swa[..., None])
+    with no_autocast(q):
+        blocks = {"block_counts": block_count, "block_size": block_size}
+        output = parallel_nsa(q, k, v, g_cmp, g_slc, **blocks, scale=softmax_scale)
+        if window_size:
+            # For its window `parallel_nsa` needs FlashAttention-2's package, so FLA's own windowed kernel stands in.
+            window = parallel_attn(q, k, v, scale=softmax_scale, window_size=window_size)
+            output = output.addcmul(window, g_swa[..., None])
     return first_order(output).to(q.dtype)
 
 
