@@ -59,6 +59,28 @@ def test_the_operator_gets_every_incoming_gradient_in_a_models_layout(order, app
     assert arrived[0].transpose(1, 2).is_contiguous()
 
 
+def test_compiled_code_sends_that_layout_too(approved, monkeypatch):
+    arrived = []
+
+    def watched(q, k, v, bias, compute_log_sumexp, is_causal, scale):
+        output = F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+        if output.requires_grad:
+            output.register_hook(arrived.append)
+        return (output,)
+
+    monkeypatch.setattr(attention, "cudnn_attention", watched)
+    monkeypatch.setattr(CUDNN, "refusals", lambda case, device: [])
+    given, _ = run("cpu")
+    op, weights = KERNELS["attn"], torch.ones(given["q"].transpose(1, 2).shape)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def loss(q, k, v):
+        return (weights * op(q, k, v, backend="cudnn").transpose(1, 2)).sum()
+
+    loss(given["q"], given["k"], given["v"]).backward()
+    assert [gradient.transpose(1, 2).is_contiguous() for gradient in arrived] == [True]
+
+
 @pytest.mark.parametrize(("causal", "dtype", "autocast"), [(False, "float32", "bfloat16"), (True, "bfloat16", None)])
 def test_a_mask_that_starts_at_the_first_key_is_moved_to_the_last(causal, dtype, autocast, approved, monkeypatch):
     def on_the_cpu(q, k, v, bias, compute_log_sumexp, is_causal, scale):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from popcorn.kernels._precision import widened
+from popcorn.kernels._precision import common_dtype, widened
 from popcorn.kernels.attention._scores import distances, in_blocks, products, softmax_over, weighted_sum, within
 from popcorn.kernels.linear_attention._scan import no_autocast
 
@@ -39,12 +39,6 @@ def last_rows(tensor: Tensor, count: int) -> Tensor:
     return tensor if tensor.shape[1] == count else F.pad(tensor, (0, 0, 0, 0, count - tensor.shape[1], 0))
 
 
-def autocast_dtype(q: Tensor) -> torch.dtype | None:
-    kind = q.device.type
-    casts = not q.is_meta and q.dtype != torch.float64 and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if casts else None
-
-
 def aligned(tensor: Tensor) -> Tensor:
     """Fused kernels read 16 bytes at a time at any stride, so a view of a cache or of a projection needs no copy."""
     if torch.compiler.is_compiling():
@@ -56,10 +50,18 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _with_dense_gradient(output: Tensor) -> Tensor:
+def _dense_gradients(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(None if gradient is None else aligned(gradient.contiguous()) for gradient in gradients)
+
+
+def with_dense_gradient(output: Tensor) -> Tensor:
     """torch keeps one cuDNN backward plan for a call's inputs, and reads every incoming gradient like the first."""
-    if not torch.compiler.is_compiling() and output.grad_fn is not None:
-        output.grad_fn.register_prehook(lambda given: tuple(g if g is None else g.contiguous() for g in given))
+    if torch.compiler.is_compiling():
+        # A graph holds no hook, and Inductor lays a copy out as it likes. But the backward of picking a row writes a
+        # new row, which has only one layout.
+        return output.reshape(1, -1)[0].view(output.shape)
+    if output.grad_fn is not None:
+        output.grad_fn.register_prehook(_dense_gradients)
     return output
 
 
@@ -70,7 +72,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, s
     if seq == 1 and seen is None:
         # As the queries of their one key head, a group reads the cache once.
         output = F.scaled_dot_product_attention(q.reshape(batch, -1, group, width), k, v, scale=scale)
-        return _with_dense_gradient(output).reshape(q.shape)
+        return with_dense_gradient(output).reshape(q.shape)
     if group > 1 and (seen is not None or q.dtype == torch.float32):
         # The GPU kernel that takes masks and float32 takes no groups, and torch would build the scores instead.
         k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
@@ -78,7 +80,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, s
     output = F.scaled_dot_product_attention(
         q.transpose(1, 2), k, v, seen, is_causal=causal, scale=scale, enable_gqa=grouped
     )
-    return _with_dense_gradient(output.transpose(1, 2))
+    return with_dense_gradient(output.transpose(1, 2))
 
 
 def _written_out(q: Tensor, k: Tensor, v: Tensor, scale: float | None, softcap: float | None, seen: Tensor) -> Tensor:
@@ -111,7 +113,6 @@ def _attend(call: Essential, scale: float | None, softcap: float | None) -> Tens
 def attend(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None, window: int | None, softcap: float | None
 ) -> Tensor:
-    cast = autocast_dtype(q)
-    common = cast or torch.promote_types(q.dtype, torch.promote_types(k.dtype, v.dtype))
+    common = common_dtype(q, k, v)
     output = _attend(essential(q.to(common), k.to(common), v.to(common), causal, window), scale, softcap)
-    return last_rows(output, q.shape[1]).to(cast or q.dtype).contiguous()
+    return last_rows(output, q.shape[1]).to(common_dtype(q)).contiguous()

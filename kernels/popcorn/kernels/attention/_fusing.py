@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from popcorn import KERNELS
-from popcorn.kernels._adapting import dense, library_call, refuse_second_order
-from popcorn.kernels.attention._attend import Essential, aligned, autocast_dtype, last_rows
+from popcorn.kernels._adapting import first_order, library_call
+from popcorn.kernels._precision import common_dtype
+from popcorn.kernels.attention._attend import Essential, aligned, last_rows, with_dense_gradient
 
 
 def attention_call(adapter: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,9 +26,8 @@ def attention_call(adapter: Callable[..., Any]) -> Callable[..., Any]:
 
 def operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """In autocast's dtype, and aligned."""
-    if (dtype := autocast_dtype(q)) is not None:
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    return aligned(q), aligned(k), aligned(v)
+    dtype = common_dtype(q, k, v)
+    return aligned(q.to(dtype)), aligned(k.to(dtype)), aligned(v.to(dtype))
 
 
 def padded_queries(kernel: Callable[[Tensor], Tensor], call: Essential) -> Tensor:
@@ -46,14 +46,6 @@ def flash_options(
     return options | {"window_size": (reach, 0 if causal else reach)}
 
 
-def _dense_gradients(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    refuse_second_order()
-    return tuple(None if gradient is None else dense(gradient) for gradient in gradients)
-
-
 def output_of(result: Tensor | tuple[Tensor, ...]) -> Tensor:
     """Drops the logsumexp that some releases return too, and guards the backward."""
-    output = result[0] if isinstance(result, tuple) else result
-    if output.grad_fn is not None:
-        output.grad_fn.register_prehook(_dense_gradients)
-    return output
+    return first_order(with_dense_gradient(result[0] if isinstance(result, tuple) else result))

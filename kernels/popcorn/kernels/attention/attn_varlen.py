@@ -4,7 +4,8 @@ from torch import Tensor
 
 from popcorn import Boundaries, Rule, Sizes, Use, register_kernel
 from popcorn.declare.spec import Arguments
-from popcorn.kernels.attention._attend import attend, autocast_dtype
+from popcorn.kernels._precision import common_dtype
+from popcorn.kernels.attention._attend import attend
 from popcorn.kernels.attention._declaring import GROUPS, HAS_WIDTH, MODELS, NO_WIDE_ROWS, OPTIONS, QKV, ROUNDED, heads
 from popcorn.kernels.linear_attention._scan import spans
 
@@ -41,7 +42,7 @@ def _empty_at_both_ends(given: Arguments) -> Arguments:
     ),
     lengths=("total", "boundaries"),
     slack=ROUNDED,
-    empty_results=lambda given: given["q"].new_empty(given["q"].shape, dtype=autocast_dtype(given["q"])),
+    empty_results=lambda given: given["q"].new_empty(given["q"].shape, dtype=common_dtype(given["q"])),
 )
 def attn_varlen(
     q: Float[Tensor, "total q_heads head_dim"],

@@ -1,17 +1,9 @@
 """What the dense and the routed SwiGLU MLP share."""
 
-import functools
-
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-
-def common_dtype(*tensors: Tensor) -> torch.dtype:
-    """The dtype in which torch multiplies these, autocast included."""
-    dtype, kind = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors]), tensors[0].device.type
-    autocast = kind != "meta" and dtype != torch.float64 and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if autocast else dtype
+from popcorn.kernels._precision import common_dtype
 
 
 def gated_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:

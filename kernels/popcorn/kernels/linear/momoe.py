@@ -9,8 +9,8 @@ from torch import Tensor
 from popcorn import Choice, Domain, Projection, Rule, Sizes, Use, register_kernel
 from popcorn.declare.domains import Request
 from popcorn.declare.spec import Arguments
-from popcorn.kernels._precision import widened
-from popcorn.kernels.linear._mlp import common_dtype, gated_mlp
+from popcorn.kernels._precision import common_dtype, widened
+from popcorn.kernels.linear._mlp import gated_mlp
 from popcorn.kernels.positional import batch_and_seq
 
 

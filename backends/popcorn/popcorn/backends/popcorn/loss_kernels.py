@@ -156,11 +156,12 @@ def forward(
             logits_ptr, row * stride, label, vocab, smoothing, scale, cap, CAPPED, SMOOTH, BLOCK
         )
         tl.store(losses_ptr + place, -loss if SELECTIVE else loss)
-        if stats_ptr is not None:
-            tl.store(stats_ptr + 2 * row, peak)
-            tl.store(stats_ptr + 2 * row + 1, log_total)
     else:
+        peak, log_total = 0.0, 0.0
         tl.store(losses_ptr + place, 0.0, mask=exists)
+    if stats_ptr is not None:
+        tl.store(stats_ptr + 2 * row, peak)
+        tl.store(stats_ptr + 2 * row + 1, log_total)
 
 
 @Kernel

@@ -9,7 +9,9 @@ from torch import Tensor
 from popcorn.backends.popcorn import configs, glu
 from popcorn.backends.popcorn.grouped import Groups
 from popcorn.kernels._adapting import needs_grad, refuse_second_order
-from popcorn.kernels.linear._mlp import common_dtype
+from popcorn.kernels._precision import common_dtype
+
+_CUBLAS_WIDENS = torch.__version__ >= "2.8" and not torch.version.hip
 
 
 class _Dense:
@@ -30,7 +32,12 @@ class _Dense:
         return rows @ weight
 
     def outer(self, rows: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
-        return upstream.T @ rows
+        """Where a wider weight would hold the sum, it must not pass through float16, in which it may overflow."""
+        if rows.dtype != torch.float16 or dtype == torch.float16:
+            return upstream.T @ rows
+        if rows.is_cuda and _CUBLAS_WIDENS and not torch.backends.cuda.matmul.allow_fp16_accumulation:
+            return torch.mm(upstream.T, rows, out_dtype=torch.float32)
+        return upstream.T.float() @ rows.float()
 
 
 class _Routed(Groups):

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from popcorn.backends.popcorn import glu, linear_loss, loss, mlp, norm, rotary, softmax
-from popcorn.backends.popcorn.rows import as_rows
 from popcorn.declare.spec import Arguments
 from popcorn.declare.split import Backward, Names, Split
 from popcorn.kernels._adapting import product_dtype
-from popcorn.kernels.linear._mlp import common_dtype
+from popcorn.kernels._precision import common_dtype
 
 Results = tuple[Sequence[Tensor], Sequence[Tensor]]
 
@@ -125,16 +124,8 @@ def _loss(labels: str, setting_of: Callable[[Arguments], loss._Setting]) -> Spli
         return given[labels].contiguous(), None if given.get("mask") is None else given["mask"].contiguous()
 
     def forward(given: Arguments, needed: Names) -> Results:
-        logits, (chosen, mask) = given["logits"], targets(given)
-        ignored, response, reduction, scoring = setting_of(given)
-        # The kernel skips the rows that do not count, and an op may not return unwritten memory.
-        losses, stats = torch.empty_like(chosen, dtype=torch.float32), _floats(logits, 2 * _rows(logits)).zero_()
-        loss.row_losses(*as_rows(logits, logits.shape[-1]), chosen, mask, losses, stats, ignored, response, scoring)
-        if reduction == "none":
-            return [losses], [stats]
-        share = _floats(logits) if reduction == "mean" else None
-        total = loss.reduce(chosen, losses, share, ignored, reduction == "mean")
-        return [total], [stats] if share is None else [stats, share]
+        result, stats, share = loss._forward(given["logits"], *targets(given), setting_of(given), True)
+        return [result], [stats] if share is None else [stats, share]
 
     def residuals(given: Arguments, needed: Names) -> list[Tensor]:
         logits = given["logits"]
