@@ -6,17 +6,24 @@ from pathlib import Path
 
 import pytest
 
-# The shared memory that one block may use.
-SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 
-
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_kernel_compiles(capability, tmp_path):
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    script = Path(__file__).with_name("ahead_of_time.py")
-    result = subprocess.run([sys.executable, script, str(capability)], env=env, capture_output=True, text=True)
+def compiled_for(calls, capability, cache):
+    """The script fails if a kernel needs more shared memory than the GPU has."""
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), calls, *capability.split()]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     declared, compiled = json.loads(result.stdout)
-    assert {each["kernel"] for each in compiled} == set(declared)
-    assert all(each["bytes"] and each["shared"] <= SHARED_BYTES[capability] for each in compiled)
+    return set(declared), compiled
+
+
+@pytest.mark.parametrize("capability", ["80", "90", "100"])
+def test_every_kernel_compiles(capability, tmp_path):
+    declared, compiled = compiled_for("usual", capability, tmp_path)
+    assert {each["kernel"] for each in compiled} == declared
     assert {each["kernel"] for each in compiled if not each["vectorised"]} <= {"loss_kernels.reduce"}
+
+
+def test_every_kernel_at_its_widest_fits_every_gpus_shared_memory(tmp_path):
+    declared, compiled = compiled_for("worst", "80 86 89 90 100 120", tmp_path)
+    assert len({(each["kernel"], each["arch"]) for each in compiled}) == 6 * len(declared)

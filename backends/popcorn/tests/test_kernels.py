@@ -1,5 +1,7 @@
 """The first-party kernels before the whole judge: in Triton's interpreter, or on the GPU if there is one."""
 
+import contextlib
+
 import pytest
 import torch
 from offered import TRITON_OPS, distinct, shortened
@@ -48,6 +50,35 @@ def test_a_head_in_several_chunks(dtype, triton_device, monkeypatch):
     case = usual_case(op.spec, {"...": 260, "hidden": 8, "vocab": 19}, dtype, True, {"bias": True})
     verdict = verdict_on(op, case, triton_device, thorough=False)
     assert verdict.status == "pass", verdict.reason
+
+
+def test_a_float32_weights_gradient_does_not_overflow_under_float16_autocast(triton_device):
+    x, weight = torch.full((64, 8), 4.0, device=triton_device), torch.full((8, 8), 0.25, device=triton_device)
+    down = weight.clone().requires_grad_()
+    with torch.autocast(triton_device.type, torch.float16):
+        y = KERNELS["swiglu_mlp"](x, weight, weight, down, backend="popcorn")
+    y.backward(torch.full_like(y, 32))
+    # Each of 64 tokens adds 32 * silu(8) * 8, and float16 ends at 65,504.
+    torch.testing.assert_close(down.grad, torch.full_like(down, 2**17), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize(("deepest", "tried"), [(4, [4]), (2, [4, 3, 2]), (0, [4, 3, 2, 1])])
+def test_a_launch_that_lacks_room_is_tried_with_fewer_stages(deepest, tried, triton_device, monkeypatch):
+    from triton import OutOfResources
+
+    from popcorn.backends.popcorn.norm_kernels import backward
+
+    depths = []
+
+    def launch(*arguments, num_warps):
+        depths.append(arguments[-1])
+        if arguments[-1] > deepest:
+            raise OutOfResources(arguments[-1], deepest, "shared memory")
+
+    monkeypatch.setattr(backward, "jit", {(1,): launch})
+    with contextlib.nullcontext() if deepest else pytest.raises(OutOfResources):
+        backward._launch_what_fits(1, 8, "a tensor", 4)
+    assert depths == tried
 
 
 def test_a_label_out_of_range_gives_nan_and_reads_nothing(triton_device):

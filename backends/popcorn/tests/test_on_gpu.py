@@ -68,6 +68,27 @@ def test_an_unknown_triton_release_launches_the_ordinary_way(monkeypatch):
     assert not softmax.plan_for(x.numel(), 77, 77, False)[0]
 
 
+def gated_norm_verdict():
+    op = KERNELS["rms_norm_gated"]
+    case = usual_case(op.spec, {"...": 4096, "hidden": 5120}, "bfloat16", True, {"bias": True})
+    case = case._replace(dtypes=case.dtypes | {"weight": "float32", "bias": "float32"})
+    return judge(op.spec, op["popcorn"], case, draw(op.spec, case, GPU), GPU, thorough=False)
+
+
+def test_a_wide_gated_norm_with_float32_parameters_launches_its_backward():
+    verdict = gated_norm_verdict()
+    assert verdict.status == "pass", verdict.reason
+
+
+def test_a_pipeline_that_is_planned_too_deep_is_launched_shallower(monkeypatch):
+    from popcorn.backends.popcorn import configs, norm
+
+    monkeypatch.setattr(configs, "capacity", lambda device: (132, 2**30))
+    monkeypatch.setattr(norm, "backward_plans", norm.backward_plans.__wrapped__)
+    verdict = gated_norm_verdict()
+    assert verdict.status == "pass", verdict.reason
+
+
 def test_a_captured_call_replays_on_new_values():
     x, weight = torch.randn(8, 256, device=GPU), torch.randn(256, device=GPU)
     rms_norm, graph = KERNELS["rms_norm"], torch.cuda.CUDAGraph()

@@ -7,7 +7,7 @@ widest row that a tile serves; a row wider than the last key is walked in blocks
 import functools
 from typing import NamedTuple
 
-import torch
+import triton
 
 from popcorn.backends.popcorn.language import INTERPRETED
 
@@ -119,8 +119,8 @@ def tile_for(table: dict[int, Tile], width: int) -> Tile:
 
 @functools.cache
 def capacity(device: int) -> tuple[int, int]:
-    """A GPU's multiprocessors and the shared memory of each. The interpreter gets a small stand-in."""
+    """A GPU's multiprocessors, and the shared memory that one block may ask for. The interpreter gets a stand-in."""
     if device < 0:
         return 2, 0
-    properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, getattr(properties, "shared_memory_per_multiprocessor", 0)
+    properties = triton.runtime.driver.active.utils.get_device_properties(device)
+    return properties["multiprocessor_count"], properties["max_shared_mem"]

@@ -13,8 +13,8 @@ from popcorn.backends.popcorn.language import INTERPRETED, steps, write
 from popcorn.backends.popcorn.launch import Kernel
 from popcorn.backends.popcorn.rows import covering_block
 
-# A tile's width, and the bytes that each step of its loop reads from a row.
-WIDTH, STEP_BYTES = 128, 128
+# A tile's width, the bytes that each step of its loop reads from a row, and the steps that are in flight.
+WIDTH, STEP_BYTES, STAGES = 128, 128, 3
 
 
 @triton.jit
@@ -42,6 +42,7 @@ def product(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """A weight is [inner, width] in memory, or under TRANSPOSED [width, inner]."""
     across = (width + WIDTH - 1) // WIDTH
@@ -58,7 +59,7 @@ def product(
         column = (tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH))[None, :]
         weight = weights_ptr + group * inner * width
         total = tl.zeros((ROWS, WIDTH), tl.float32)
-        for at in steps(0, inner, STEP):
+        for at in steps(0, inner, STEP, num_stages=STAGES):
             step = at + tl.arange(0, STEP)
             left = tl.load(rows_ptr + row * inner + step[None, :], own & (step[None, :] < inner), 0.0)
             place = column * inner + step[:, None] if TRANSPOSED else step[:, None] * width + column
@@ -77,6 +78,7 @@ def weight_gradient(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """One program sums a tile over all of a group's rows, so the order is fixed and an empty group gets zeros."""
     across, down = (width + WIDTH - 1) // WIDTH, (inner + HEIGHT - 1) // HEIGHT
@@ -86,7 +88,7 @@ def weight_gradient(
     column = (program % across * WIDTH + tl.arange(0, WIDTH))[None, :]
     end = tl.load(edges_ptr + group + 1)
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for at in steps(tl.load(edges_ptr + group), end, STEP):
+    for at in steps(tl.load(edges_ptr + group), end, STEP, num_stages=STAGES):
         row = at + tl.arange(0, STEP).to(tl.int64)
         left = tl.load(rows_ptr + row[None, :] * inner + feature, (row[None, :] < end) & (feature < inner), 0.0)
         right = tl.load(upstream_ptr + row[:, None] * width + column, (row[:, None] < end) & (column < width), 0.0)
@@ -110,7 +112,7 @@ class Groups:
         product.launch(
             (count // tile + min(self.count, count)) * -(-width // across), 8 if tile == 128 else 4,
             rows, weights if transposed else weights.contiguous(), self.edges, result,
-            self.count, inner, width, transposed, covering_block(self.count), tile, across, _step(rows.dtype),
+            self.count, inner, width, transposed, covering_block(self.count), tile, across, _step(rows.dtype), STAGES,
         )  # fmt: skip
         return result
 
@@ -121,7 +123,7 @@ class Groups:
         across = self._tile_width(rows)
         weight_gradient.launch(
             self.count * -(-inner // WIDTH) * -(-width // across), 8,
-            rows, upstream, self.edges, result, inner, width, WIDTH, across, _step(rows.dtype),
+            rows, upstream, self.edges, result, inner, width, WIDTH, across, _step(rows.dtype), STAGES,
         )  # fmt: skip
         return result
 
@@ -129,9 +131,9 @@ class Groups:
         return len(rows) > 128 * self.count
 
     def _tile_width(self, rows: Tensor) -> int:
-        """Tensor cores run faster on a tile twice as wide, if three steps of it fit in shared memory."""
+        """Tensor cores run faster on a tile twice as wide, if its pipeline fits in shared memory."""
         wanted = self._are_large(rows) and rows.itemsize == 2
-        return 2 * WIDTH if wanted and capacity(rows.get_device())[1] > 3 * 3 * WIDTH * STEP_BYTES else WIDTH
+        return 2 * WIDTH if wanted and capacity(rows.get_device())[1] > STAGES * 3 * WIDTH * STEP_BYTES else WIDTH
 
 
 def _step(dtype: torch.dtype) -> int:

@@ -6,6 +6,8 @@ A kernel takes its tensors first. Its parameters say what Triton specialises on,
   `tl.int64`          nothing: a count that changes from call to call
   `tl.float32`        nothing
   any other integer   whether it is 1, whether 16 divides it, and whether it fits 32 bits
+
+A kernel that loads ahead takes the depth of its pipeline last, as `STAGES`.
 """
 
 import inspect
@@ -72,6 +74,7 @@ class Kernel:
         self.jit = triton.jit(
             function, do_not_specialize=[name for name in annotations if annotations[name] is tl.int64]
         )
+        self.pipelined = list(annotations)[-1] == "STAGES"
         self.variants: dict[Any, dict[Any, Any]] = {}
         namespace: dict[str, Any] = {
             "_variants": self.variants.setdefault,
@@ -100,9 +103,18 @@ class Kernel:
                 self.jit[(programs,)](*tensors, *scalars, num_warps=warps)
             return
         with torch.cuda.device(key[0]):
-            compiled = self.jit[(programs,)](*tensors, *scalars, num_warps=warps)
+            compiled = self._launch_what_fits(programs, warps, *tensors, *scalars)
         if handle := lean_handle(compiled):
             kept[key] = handle
+
+    def _launch_what_fits(self, programs: int, warps: int, *arguments: Any) -> Any:
+        """Only the compiler knows how much shared memory a pipeline takes, and a shallower one computes the same."""
+        try:
+            return self.jit[(programs,)](*arguments, num_warps=warps)
+        except triton.OutOfResources:
+            if not self.pipelined or arguments[-1] == 1:
+                raise
+        return self._launch_what_fits(programs, warps, *arguments[:-1], arguments[-1] - 1)
 
 
 def _source(annotations: dict[str, Any]) -> str:

@@ -89,15 +89,17 @@ def backward_plans(
     offset: float,
     mode: int,
     needed: tuple[bool, ...],
-    size: int,
+    row_bytes: int,
+    bias_bytes: int,
     device: int,
 ) -> _BackwardPlans:
-    """`size` is the bytes of an element, by which the pipeline is cut to fit in shared memory."""
+    """Each stage of the pipeline holds, for every column, `row_bytes` of each row and `bias_bytes` besides."""
     rows, fused = count // (width or 1), mode not in (RMS, CENTRED)
     tile = configs.tile_for(configs.FUSED_NORM_BACKWARD if fused else configs.NORM_BACKWARD, width)
     multiprocessors, shared = configs.capacity(device)
-    stage_bytes = tile.block * tile.rows * size * (3 if fused else 2) * tile.per_sm
-    stages = max(1, min(tile.stages, 1 + int(0.85 * shared) // stage_bytes))
+    stage_bytes = tile.block * (tile.rows * row_bytes + bias_bytes) * tile.per_sm
+    # The rest is left for reductions and changes of layout.
+    stages = max(1, min(tile.stages, 1 + int(0.86 * shared) // stage_bytes))
     blocks = -(-width // tile.block)
     groups = min(-(-rows // tile.rows), -(-multiprocessors * tile.per_sm // (blocks or 1)))
     row_sums = norm_kernels.wide_row_sums.plan(rows, tile.warps, *strides, rows, offset, width, mode, tile.block)
@@ -116,12 +118,13 @@ def _backward(
     dx = fresh_like(x) if needed[0] else None
     dgate = fresh_like(other) if needed[1] and other is not None else None
     width = weight.numel()
-    size = x.element_size() if other is None else max(x.element_size(), other.element_size())
     (x, x_stride), (dy, dy_stride) = as_rows(x, width), as_rows(dy, width)
     other, other_stride = (None, width) if other is None else as_rows(other, width)
     weight, shift = weight.contiguous(), None if bias is None or dgate is None else bias.contiguous()
     strides = (x_stride, other_stride, dy_stride)
-    plans = backward_plans(x.numel(), width, strides, offset, mode, needed, size, x.get_device())
+    row_bytes = x.itemsize + dy.itemsize + (0 if other is None else other.itemsize)
+    bias_bytes = 0 if shift is None else shift.itemsize
+    plans = backward_plans(x.numel(), width, strides, offset, mode, needed, row_bytes, bias_bytes, x.get_device())
 
     sums = partial = dweight = dbias = None
     if plans.row_sums:
