@@ -1,0 +1,70 @@
+"""Every op that the patch calls has a kernel, however the model is trained or evaluated."""
+
+import functools
+import itertools
+
+import peft
+import pytest
+import tiny
+import torch
+
+import popcorn
+from popcorn import KERNELS
+from popcorn.declare.plan import dims_for, plan
+
+pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+AUTOCASTS = {BF16: (None, BF16, FP16), FP32: (None, BF16, FP16), FP16: (None, FP16)}
+# In training mode, with gradients, and what else the call is given.
+MODES = [
+    (True, True, {}),
+    (True, False, {}),
+    (False, True, {}),
+    (False, False, {}),
+    (False, False, {"skip_logits": True}),
+    (False, False, {"labels": None}),
+]
+# Llama 2, with two tokens added, GPT-2, Llama 3, with one token added, and Gemma 2.
+VOCABULARIES = (32000, 32002, 50257, 128256, 128257, 256000)
+
+
+@functools.cache
+def traced():
+    """One case for each op and kind. No patched op but the head follows autocast, so a GPU gives the same kinds."""
+    with popcorn.trace(quiet=True) as trace:
+        for family, weights, lora in itertools.product(tiny.CONFIGS, AUTOCASTS, (False, True)):
+            model = tiny.build(family).to(weights)
+            popcorn.patch(model)
+            if lora:
+                model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))
+            for autocast, (training, grad, extra) in itertools.product(AUTOCASTS[weights], MODES):
+                with torch.set_grad_enabled(grad), torch.autocast("cpu", autocast, enabled=autocast is not None):
+                    model.train(training)(**tiny.batch() | extra)
+    return {(item.op, KERNELS[item.op].spec.kind(item.case)): item.case for item in trace.cases}
+
+
+def at_real_sizes(name):
+    spec = KERNELS[name].spec
+    first = spec.sizes.models[0]
+    models = [first | {"vocab": size} for size in VOCABULARIES] if "vocab" in first else [first]
+    cases = [case for (op, _), case in traced().items() if op == name]
+    assert len(cases) >= 6
+    return [case._replace(dims=dims_for(spec, 4096, model)) for case in cases for model in models]
+
+
+def test_the_grid_calls_every_patched_op_and_no_other():
+    assert {op for op, _ in traced()} == set(tiny.OPS)
+
+
+@pytest.mark.parametrize("name", tiny.OPS)
+def test_every_kind_and_shape_class_is_a_thorough_case_of_a_gpus_plan(name):
+    spec = KERNELS[name].spec
+    planned = {(spec.kind(item.case), spec.shape_class(item.case.dims)) for item in plan(spec, "cuda") if item.thorough}
+    called = {(spec.kind(case), spec.shape_class(case.dims).replace("even", "odd")) for case in at_real_sizes(name)}
+    assert called - planned == set()
+
+
+@pytest.mark.parametrize("name", tiny.OPS)
+def test_hopper_chooses_a_first_party_kernel_from_the_shipped_evidence(name, hopper):
+    assert [str(case) for case in at_real_sizes(name) if hopper.explain(name, case).backend != "popcorn"] == []
