@@ -148,7 +148,7 @@ WORKLOADS = {
     "dense8b": Workload("8 layers of Llama 3.1 8B", _layers(LLAMA_8B, 8), 4, 4096),
     "sft": Workload("Llama 3.2 1B", LLAMA_1B, 8, 0, "padded", steps=6),
     "packed": Workload("Llama 3.2 1B", LLAMA_1B, 1, 16384, "packed", passes=1),
-    "lora": Workload("Llama 3.1 8B", LLAMA_8B, 4, 0, "padded", steps=3, passes=1, learning_rate=1e-4, lora_rank=16),
+    "lora": Workload("Llama 3.1 8B", LLAMA_8B, 4, 0, "padded", steps=3, passes=1, learning_rate=2e-4, lora_rank=16),
     "window": Workload("Gemma 3 1B", GEMMA3_1B, 2, 4096),
     "moe": Workload("6 layers of Qwen3-30B-A3B", _layers(QWEN3_30B_A3B, 6), 2, 4096, by_hand=False),
     "sinks": Workload("4 layers of gpt-oss-20b", _layers(GPT_OSS_20B, 4), 1, 4096, by_hand=False),

@@ -13,7 +13,7 @@ import os
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import argparse
-import importlib
+import importlib.util
 import json
 import platform
 import shlex

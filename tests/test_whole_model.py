@@ -1,0 +1,140 @@
+"""The whole-model benchmark, as far as a CPU can run it."""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+pytest.importorskip("transformers")
+
+import model_jobs
+import model_report
+import model_variants
+from model_training import by_work
+from model_workloads import IGNORED, WORKLOADS, batches, build, real_tokens
+
+CPU = torch.device("cpu")
+FOLDER = Path(model_jobs.__file__).parent
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    out = tmp_path_factory.mktemp("benchmark") / "run.json"
+    options = ["--tiny", "--workloads", "trainer", "sft", "moe", "--steps", "2", "--passes", "2", "--rounds", "1"]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(FOLDER), os.environ.get("PYTHONPATH", "")])}
+    subprocess.run([sys.executable, FOLDER / "whole_model.py", *options, "--out", out], env=variables, check=True)
+    return json.loads(out.read_text())
+
+
+@pytest.mark.parametrize("workload", ["trainer", "sft"])
+def test_popcorn_trains_as_stock_does(run, workload):
+    results = run["workloads"][workload]["results"]
+    assert list(model_report.counted(results)) == ["stock", "popcorn"]
+    (stock,), (patched,) = results["stock"], results["popcorn"]
+    assert len(patched["losses"]) == 1 + 2 + 4
+    assert stock["built_logits"] and not patched["built_logits"]
+    assert {"rms_norm", "rope", "swiglu", "linear_cross_entropy"} <= patched["choices"].keys()
+
+
+def test_a_refusal_is_a_result(run):
+    results = run["workloads"]["moe"]["results"]
+    assert [results[name][0]["status"] for name in ("stock", "popcorn")] == ["ok", "refused"]
+
+
+def test_padding_is_not_counted(run):
+    one_pass = batches(WORKLOADS["sft"].tiny())[1:3]
+    # No real token is 0.
+    real = sum(int(batch["input_ids"].count_nonzero()) for batch in one_pass)
+    assert real < 0.6 * sum(batch["input_ids"].numel() for batch in one_pass)
+    for (result,) in run["workloads"]["sft"]["results"].values():
+        assert (result["first_pass"]["tokens"], result["later"]["tokens"]) == (real, 2 * real)
+
+
+def test_the_ratio_is_against_the_strongest_baseline_whose_loss_agrees(run, tmp_path):
+    run = copy.deepcopy(run)
+    results = run["workloads"]["sft"]["results"]
+    (stock,) = results["stock"]
+
+    def variant(seconds, losses=stock["losses"]):
+        return [stock | {"later": stock["later"] | {"seconds": seconds}, "losses": losses}]
+
+    results |= {"stock": variant(8), "liger": variant(6), "by-hand": variant(5), "popcorn": variant(4)}
+    assert "| 1.25× by hand |" in model_report.tables(run)
+    learns_a_tenth_less = [loss + (stock["losses"][0] - loss) / 10 for loss in stock["losses"]]
+    results["by-hand"] = variant(5, learns_a_tenth_less)
+    assert "| 1.50× Liger |" in model_report.tables(run)
+    results["popcorn"] = variant(4, [*stock["losses"][:-1], float("nan")])
+    assert model_report.against_strongest(results, "later") == ""
+    model_report.chart(run, tmp_path / "chart.svg")
+    assert all(text in (tmp_path / "chart.svg").read_text() for text in ("1.33×", "loss differs", "Popcorn: refused"))
+    assert model_report.counted({name: variant(1, [6.0] * 7) for name in results}) == {}
+
+
+def _flash_attention(query, key, value, bounds, *_, scale, window_size_left=-1, **others):
+    """What torch documents for its GPU kernel, in a causal call."""
+    at = torch.arange(len(query))
+    sequence, back = torch.bucketize(at, bounds, right=True), at[:, None] - at
+    mask = (sequence[:, None] == sequence) & (back >= 0) & ((back <= window_size_left) | (window_size_left < 0))
+    heads = (each.transpose(0, 1) for each in (query, key, value))
+    output = F.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True).transpose(0, 1)
+    return output, *(torch.empty(0) for _ in range(4))
+
+
+@pytest.mark.parametrize("name", ["sft", "packed", "window"])
+def test_flattening_keeps_the_loss(name):
+    workload = WORKLOADS[name].tiny()
+    batch = batches(workload)[0]
+    flat = model_variants.flattened(batch)
+    assert flat["input_ids"].shape == (1, real_tokens(batch))
+    assert (flat["labels"][:, 1:] != IGNORED).sum() == (batch["labels"][:, 1:] != IGNORED).sum()
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_flash_attention_forward", _flash_attention, "CPU")
+    with torch.no_grad():
+        found = model_variants.varlen_model(workload, CPU).float()(**flat).loss
+        expected = build(workload, CPU).float()(**batch).loss
+    torch.testing.assert_close(found, expected, rtol=0, atol=5e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "published"), [("dense", 1_235_814_400), ("lora", 8_030_261_248 + 41_943_040), ("window", 999_885_952)]
+)
+def test_shapes_have_their_models_parameters(name, published):
+    assert sum(each.numel() for each in build(WORKLOADS[name], torch.device("meta")).parameters()) == published
+
+
+def _out_of_memory(connection):
+    raise torch.OutOfMemoryError
+
+
+def _dies_after_its_timings(connection):
+    connection.send({"status": "ok"})
+    os._exit(3)
+
+
+@pytest.mark.parametrize(
+    ("work", "timeout", "status", "error"),
+    [
+        (_out_of_memory, 60, "out of memory", "OutOfMemoryError"),
+        (lambda connection: 1 / 0, 60, "crash", "ZeroDivisionError"),
+        (lambda connection: os._exit(3), 60, "crash", "code 3"),
+        (lambda connection: time.sleep(60), 0.1, "timeout", "0.1 s"),
+        (_dies_after_its_timings, 60, "ok", "code 3"),
+    ],
+)
+def test_a_failure_is_a_result(work, timeout, status, error):
+    child = model_jobs.Child("fork", work)
+    child.wait(timeout)
+    assert child.result["status"] == status and error in child.result["error"]
+    assert not child.process.is_alive()
+
+
+def test_stored_kernels_fall_into_the_documented_kinds_of_work():
+    kernel_ms = json.loads((FOLDER / "results/llama/liger.json").read_text())["kernel_ms"]
+    assert [round(ms) for ms in by_work(kernel_ms).values()] == [45, 169, 6, 27]
