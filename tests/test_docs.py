@@ -73,7 +73,7 @@ def run_examples(name, page):
 def test_the_examples_run(name, monkeypatch):
     # An op that the page is the first to load is not one that conftest.py restores.
     for op in (KERNELS[op] for op in KERNELS if f"@{op}.register" in PAGES[name].script()):
-        monkeypatch.setattr(op.subject, "implementations", op.subject.implementations)
+        monkeypatch.setattr(op.definition, "implementations", op.definition.implementations)
     run_examples(name, PAGES[name])
 
 
@@ -90,8 +90,8 @@ def test_the_plug_in_of_the_guide_works_in_every_command_shown(tmp_path, monkeyp
     said = {}
     with plugging.on_path(tmp_path / "site") as site:
         plugging.install(site, project["name"].replace("-", "_"), project["entry-points"]["popcorn.backends"], files)
-        subject = KERNELS["softmax"].subject
-        monkeypatch.setattr(subject, "implementations", type(subject)(subject.spec).implementations)
+        definition = KERNELS["softmax"].definition
+        monkeypatch.setattr(definition, "implementations", type(definition)(definition.spec).implementations)
         for _, arguments, _ in Page(f"```sh\n{shown}```").commands():
             assert cli.main([*arguments, "--device", "cpu", *["--workers", "1"] * (arguments[0] == "fill")]) == 0
             said[arguments[0]] = capsys.readouterr().out

@@ -1,6 +1,8 @@
 """Imports go one way, and a call imports little."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,13 +11,14 @@ import pytest
 
 import popcorn
 
-CORE = ["errors", "declare", "evidence", "measure", "dispatch"]
+CORE = ["errors", "notices", "torch_private", "declare", "evidence", "measure", "implementations", "checks"]
+CORE += ["selection", "workload", "compile", "call", "_released"]
 ON_KERNELS = ["nn", "hf"]
 
 
 def allowed(importer, imported):
     """Each is a module's name without "popcorn."."""
-    mine, theirs = importer[0], imported[0] if imported else "dispatch"
+    mine, theirs = importer[0], imported[0] if imported else "call"
     if mine in CORE:
         return theirs in CORE[: CORE.index(mine) + 1]
     if mine == "backends" and theirs == "backends":
@@ -25,16 +28,46 @@ def allowed(importer, imported):
     return mine == "bench" or theirs in (*CORE, "kernels")
 
 
-def test_no_module_imports_from_a_layer_above_it_or_from_another_backend():
-    edges = []
+def sources():
     for folder in map(Path, popcorn.__path__):
         for path in (path for path in folder.rglob("*.py") if path != folder / "__init__.py"):
-            for node in ast.walk(ast.parse(path.read_text())):
-                names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-                for name in [node.module] if isinstance(node, ast.ImportFrom) else names:
-                    if name.split(".")[0] == "popcorn":
-                        edges.append((path.relative_to(folder).with_suffix("").parts, name.split(".")[1:]))
+            parts = path.relative_to(folder).with_suffix("").parts
+            yield parts[: len(parts) - (parts[-1] == "__init__")], ast.parse(path.read_text())
+
+
+def imports():
+    """Every import counts, also one inside a function or for type checking only."""
+    trees = dict(sources())
+    for importer, tree in trees.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                owner = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for top, *parts in (f"{owner}{alias.name}".split(".") for alias in node.names):
+                    if top == "popcorn":
+                        yield importer, tuple(parts if tuple(parts) in trees else parts[:-1])
+
+
+def test_no_module_imports_from_a_layer_above_it_or_from_another_backend():
+    edges = list(imports())
     assert len(edges) > 200 and [edge for edge in edges if not allowed(*edge)] == []
+
+
+def test_core_has_no_import_circle():
+    graph = graphlib.TopologicalSorter()
+    for importer, imported in imports():
+        if importer[0] in CORE:
+            graph.add(importer, imported)
+    order = list(graph.static_order())
+    assert order.index(("evidence", "admission")) < order.index(("call", "router"))
+
+
+def test_one_module_of_core_holds_torchs_private_api():
+    def private(tree):
+        names = (ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+        modules = (node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
+        return any(re.match(r"torch(\.\w+)*\._[a-zA-Z]", name) for name in (*names, *modules))
+
+    assert [name for name, tree in sources() if name[0] in CORE and private(tree)] == [("torch_private",)]
 
 
 def test_a_call_loads_one_op_and_no_library():
@@ -63,7 +96,7 @@ print(*set(sys.modules) - before)
 def test_a_missing_or_unsupported_library_is_skipped_unless_forced(version, error, message, monkeypatch):
     import torch
 
-    monkeypatch.setattr("popcorn.dispatch.backends.library_version", lambda names: version)
+    monkeypatch.setattr("popcorn.implementations.backends.library_version", lambda names: version)
     assert popcorn.KERNELS["softmax"].available_backends() == ["torch"]
     with pytest.raises(error, match=message):
         popcorn.KERNELS["softmax"](torch.ones(2), backend="liger")

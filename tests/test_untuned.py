@@ -2,7 +2,7 @@
 
 import pytest
 
-from popcorn.bench.untuned import skip_search
+from popcorn.checks.untuned import skip_search
 
 triton = pytest.importorskip("triton")
 Autotuner = triton.runtime.autotuner.Autotuner

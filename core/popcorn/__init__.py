@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 # In a checkout, each folder holds a portion of this package.
 __path__ = extend_path(__path__, __name__)
 
+from popcorn import _released  # noqa: F401
+from popcorn.call.op import Op
+from popcorn.call.registry import KERNELS, register_kernel
+from popcorn.call.settings import objective, set_objective, trace
 from popcorn.declare.domains import Activation, Boundaries, Domain, Labels, Logits, Mask, Parameter, Projection, Uniform
 from popcorn.declare.manifest import Adapter, Limit, Manifest
 from popcorn.declare.options import Choice, Defaulted, Free, Switch
 from popcorn.declare.spec import Rule, Sizes, Use
-from popcorn.dispatch.explanation import Explanation
-from popcorn.dispatch.op import Op
-from popcorn.dispatch.registry import KERNELS, register_kernel
-from popcorn.dispatch.settings import objective, set_objective
 from popcorn.errors import (
     ArgumentError,
     BackendUnavailableError,
@@ -28,11 +28,11 @@ from popcorn.errors import (
     UnvalidatedWarning,
 )
 from popcorn.evidence.record import Record
+from popcorn.selection.explanation import Explanation
 
 if TYPE_CHECKING:
     from popcorn.bench.tune import tune
-    from popcorn.dispatch.frozen import freeze, load_frozen
-    from popcorn.dispatch.trace import trace
+    from popcorn.call.freezing import freeze, load_frozen
     from popcorn.hf import patch, unpatch
 
 __version__ = "0.1.0"
@@ -84,9 +84,8 @@ __all__ = [
 
 # Where each name lives that is imported only when it is first used.
 _LATER = {
-    "freeze": "popcorn.dispatch.frozen",
-    "load_frozen": "popcorn.dispatch.frozen",
-    "trace": "popcorn.dispatch.trace",
+    "freeze": "popcorn.call.freezing",
+    "load_frozen": "popcorn.call.freezing",
     "patch": "popcorn.hf",
     "unpatch": "popcorn.hf",
     "tune": "popcorn.bench.tune",
@@ -94,7 +93,7 @@ _LATER = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("kernels", "nn", "hf"):
+    if name in ("kernels", "nn", "hf", "dispatch"):
         return importlib.import_module(f"popcorn.{name}")
     if name in _LATER:
         return getattr(importlib.import_module(_LATER[name]), name)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from toy import inputs, new_op, record, scale, store, store_times
 
 import popcorn
-from popcorn.dispatch import router
+from popcorn.call import router
 from popcorn.evidence.store import local_store
 
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")

@@ -34,8 +34,8 @@ def compiled(function, dynamic=True):
 def op_with_compiler():
     """`compiler` stands in for the inductor backend, which the core's tests cannot see."""
     op = new_op("a", "compiler")
-    op.subject.implementations = {name: op.subject.named(name) for name in ("torch", "a", "compiler")}
-    op.subject.named("compiler").compiles_reference = True
+    op.definition.implementations = {name: op.definition.named(name) for name in ("torch", "a", "compiler")}
+    op.definition.named("compiler").compiles_reference = True
     return op
 
 

@@ -11,9 +11,9 @@ import popcorn
 from popcorn import ArgumentError, Boundaries, Choice, DeclarationError, Rule, Sizes, Use
 from popcorn.declare.plan import plan, usual_case
 from popcorn.declare.samples import draw, resize
-from popcorn.dispatch.workload import read_workload
 from popcorn.measure.judge import judge
 from popcorn.measure.memo import Memo
+from popcorn.workload.items import read_workload
 
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
 CPU = torch.device("cpu")

@@ -127,7 +127,7 @@ def test_a_frozen_choice_never_falls_back(frozen):
 
 def test_a_frozen_choice_is_not_carried_to_a_length_under_a_caution(frozen):
     op, path = frozen
-    op.subject.named("a").limits = (Caution("is wrong past 8 rows", lambda case: case.dims["..."] <= 8),)
+    op.definition.named("a").limits = (Caution("is wrong past 8 rows", lambda case: case.dims["..."] <= 8),)
     popcorn.load_frozen(path)
     op(*inputs(8)), op(*inputs(11))
     assert op.calls == ["a", "b"]
@@ -158,7 +158,7 @@ def test_freezing_before_any_call_is_an_error(tmp_path):
 def test_format_1_of_frozen_choices_opens():
     op = new_op("a", "b")
     popcorn.load_frozen(Path(__file__).parent / "fixtures" / "format-1" / "frozen.jsonl")
-    from popcorn.dispatch.settings import settings
+    from popcorn.call.settings import settings
 
     found = [(choice.item.op, choice.item.case.dims["..."], choice.backend) for choice in settings.frozen.choices]
     assert found == [(op.name, 4096, "b"), (op.name, 8, "a")]

@@ -21,8 +21,8 @@ def op(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delenv("POPCORN_HEAVY", raising=False)
     op = new_op("heavy", "light")
-    op.subject.implementations.pop("inductor", None)
-    heavy = op.subject.named("heavy")
+    op.definition.implementations.pop("inductor", None)
+    heavy = op.definition.named("heavy")
     function = heavy.load()
     heavy.manifest, heavy.load = MANIFEST, lambda: importlib.import_module(LIBRARY) and function
     yield op
@@ -80,6 +80,6 @@ def test_a_forced_call_is_validated(op):
 
 
 def test_with_nothing_else_to_check_the_error_gives_the_reason(op):
-    del op.subject.implementations["light"]
+    del op.definition.implementations["light"]
     with pytest.raises(popcorn.DispatchError, match=r"nothing to check(?s:.*)heavy is used only on request"):
         op.validate(x, weight)

@@ -7,7 +7,7 @@ import torch
 from toy import inputs, new_op, scale, store_times
 
 import popcorn
-from popcorn.dispatch import backends
+from popcorn.implementations import backends
 
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
 x, weight = inputs()
@@ -106,7 +106,7 @@ def test_its_evidence_follows_the_source_that_its_adapter_reaches(old, new, stal
 def test_an_import_of_a_module_with_no_source_ends_the_search(site):
     more = {"vendor/acme/ops/__init__.py": "from .extension import extension\n"}
     op = plug_in(site, "from vendor.acme.ops.shift import shifted", "from . import extension as shifted", more=more)
-    assert op.subject.named("acme").fingerprint
+    assert op.definition.named("acme").fingerprint
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import torch
 from toy import inputs, new_op, store_times
 
 import popcorn
-from popcorn.dispatch.workload import read_workload
 from popcorn.evidence import lines
+from popcorn.workload.items import read_workload
 
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning", "ignore::popcorn.FallbackWarning")
 x, weight = inputs()

@@ -46,7 +46,7 @@ def inputs(rows=8, hidden=64, **kwargs):
 
 def record(op, impl, rows=8, hidden=64, us=None, status="pass", grad=False, dtype="float32", place=None, **fields):
     case = usual_case(op.spec, {"...": rows, "hidden": hidden}, dtype, grad)
-    made = op.subject.record(op.subject.named(impl), case, CPU, status, "" if status == "pass" else "the reason")
+    made = op.definition.record(op.definition.named(impl), case, CPU, status, "" if status == "pass" else "the reason")
     timing = us if us is None or isinstance(us, Timing) else Timing(float(us), 0.0)
     return replace(
         made, **{"thorough": True, "timing": timing, "environment": made.environment._replace(**place or {})} | fields

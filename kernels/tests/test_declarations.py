@@ -10,9 +10,9 @@ from popcorn import KERNELS
 from popcorn.declare.plan import plan
 from popcorn.declare.samples import draw
 from popcorn.declare.shapes import shape_of
-from popcorn.dispatch.workload import checked
 from popcorn.measure.judge import judge
 from popcorn.measure.trial import as_outputs, gaps_in
+from popcorn.workload.items import checked
 
 CPU = torch.device("cpu")
 pytestmark = [

@@ -62,7 +62,7 @@ def test_every_op_with_positions_has_a_long_sequence_that_each_adapter_takes(nam
     long = [case for case in far if max(case.dims.get(dim, 0) for dim in spec.lengths) > least]
     assert long and len(far) <= 3 and all(case.dims.get("batch", 1) == 1 for case in far)
     assert {bool(case.grad) for case in long} >= {bool(item.case.grad) for item in checks if item.case.grad}
-    for impl in op.subject.implementations.values() if device == "cuda" else ():
+    for impl in op.definition.implementations.values() if device == "cuda" else ():
         if any(not impl.limit_refusals(item.case) for item in checks):
             assert any(not impl.limit_refusals(case) for case in long), impl.name
 

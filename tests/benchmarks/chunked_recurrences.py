@@ -30,7 +30,7 @@ def timings(op, case, backend, device, repeats):
     arguments = draw(op.spec, case, device)
     leaves = [arguments[name].requires_grad_() for name in case.grad]
     upstream = torch.randn_like(arguments["v"])
-    function = op.subject.named(backend).load()
+    function = op.definition.named(backend).load()
 
     def both():
         torch.autograd.grad(op.spec.call(function, arguments), leaves, upstream)

@@ -26,7 +26,7 @@ from model_variants import hold_to_core_wheel
 from model_workloads import random_model
 
 import popcorn
-from popcorn.bench.turns import DeviceLock
+from popcorn.checks.device_lock import DeviceLock
 
 COMMON = {"num_key_value_heads": 8, "hidden_size": 2048, "tie_word_embeddings": True, "max_position_embeddings": 8192}
 SHAPES = {

@@ -96,8 +96,10 @@ def hold_to_core_wheel():
     import popcorn
 
     for op in popcorn.KERNELS.values():
-        offered = op.subject.implementations
-        op.subject.implementations = {name: offered[name] for name in offered if name.partition(":")[0] in CORE_WHEEL}
+        offered = op.definition.implementations
+        op.definition.implementations = {
+            name: offered[name] for name in offered if name.partition(":")[0] in CORE_WHEEL
+        }
 
 
 def flattened(batch):

@@ -44,7 +44,7 @@ def _quack(op):
         "softmax": quack.softmax,
         "rotary_embedding": lambda x, cos, sin, interleaved: apply_rotary_emb(x, cos, sin, interleaved=interleaved),
         "cross_entropy": lambda logits, labels, *defaults: quack.cross_entropy(logits, labels),
-    }.get(op.name) or (op.subject.named("quack").load() if op.name == "layer_norm" else None)
+    }.get(op.name) or (op.definition.named("quack").load() if op.name == "layer_norm" else None)
 
 
 def rivals(op, grad):

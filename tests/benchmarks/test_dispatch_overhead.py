@@ -14,7 +14,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from popcorn.dispatch.router import MOST_DECISIONS
+from popcorn.call.router import MOST_DECISIONS
 from popcorn.evidence.store import Store, shipped_store
 from popcorn.kernels import rms_norm
 
@@ -41,7 +41,7 @@ def nothing(x, weight, bias, eps):
 def free_choice(monkeypatch):
     """Real evidence and a real choice, with the kernel then swapped for one that costs nothing."""
     rms_norm.benchmark(x, weight, backend="torch")
-    monkeypatch.setattr(rms_norm.subject.named("torch"), "_function", nothing)
+    monkeypatch.setattr(rms_norm.definition.named("torch"), "_function", nothing)
     assert rms_norm(x, weight) is x
     yield
     rms_norm._router.forget()
@@ -97,12 +97,13 @@ import torch
 torch_done = time.perf_counter()
 from popcorn.kernels import rms_norm
 imported = time.perf_counter()
-from popcorn.dispatch import backends, chooser, selection
+from popcorn.implementations import backends
+from popcorn.selection import candidates, ranker
 from popcorn.evidence.environment import Environment
 
 # Rank as a Hopper GPU with every library would, which reads and fingerprints the most.
 hopper = Environment("NVIDIA H200", "NVIDIA H200", "sm_90", "", "")
-chooser.environment_of = selection.environment_of = lambda device: hopper
+ranker.environment_of = candidates.environment_of = lambda device: hopper
 backends.install_refusal = backends.device_refusal = lambda *args: None
 x = torch.empty(8, 4096, dtype=torch.bfloat16)
 # Importing torch leaves a full collection due, which would fall on whatever allocates next.

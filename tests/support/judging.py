@@ -22,7 +22,7 @@ def small_case(name, dims=None, dtype="bfloat16", grad=True, tokens=6, **changes
 
 def verdict_on(name, backend, case, device, thorough=False):
     op = KERNELS[name]
-    impl = op.subject.named(backend)
+    impl = op.definition.named(backend)
     assert impl.limit_refusals(case) == []
     return judge(op.spec, impl.load(), case, draw(op.spec, case, device), device, thorough)
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from popcorn.dispatch import backends
 from popcorn.evidence import adapter_fingerprint
+from popcorn.implementations import backends
 
 
 def install(folder, distribution, entry_points, files):

@@ -58,9 +58,9 @@ def popcorn_says(capsys):
 
 
 def record(impl="torch", us=10.0, rows=8, op="softmax", **fields):
-    subject = KERNELS[op].subject
-    case = usual_case(subject.spec, dict.fromkeys(subject.spec.dims, 64) | {"...": rows}, "float32", False)
-    made = subject.record(subject.named(impl), case, torch.device("cpu"), "pass", "")
+    definition = KERNELS[op].definition
+    case = usual_case(definition.spec, dict.fromkeys(definition.spec.dims, 64) | {"...": rows}, "float32", False)
+    made = definition.record(definition.named(impl), case, torch.device("cpu"), "pass", "")
     return replace(made, **{"thorough": True, "timing": Timing(us, 0.0)} | fields)
 
 

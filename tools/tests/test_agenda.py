@@ -29,12 +29,12 @@ def twice(x: Float[Tensor, "... hidden"]):
 def ops(monkeypatch):
     """Planned for a GPU, though any records are this CPU's."""
     monkeypatch.setattr(agenda, "environment_of", lambda device: environment_of(CPU))
-    monkeypatch.setattr("popcorn.dispatch.backends.manifests", dict)
+    monkeypatch.setattr("popcorn.implementations.backends.manifests", dict)
     made = [popcorn.register_kernel(name)(twice) for name in ("first", "second", "third")]
     for op in made:
         for name in ("plain", "slow", "picky", "forward"):
             op.register(name)(twice)
-        named = op.subject.named
+        named = op.definition.named
         named("slow").manifest = replace(MANIFEST, slow_to_compile=True)
         named("picky").limits = (Limit("needs hidden % 1024 == 0", lambda case: case.dims["hidden"] % 1024 == 0),)
         named("forward").limits = (FORWARD_ONLY,)
@@ -51,7 +51,7 @@ def case_of(task):
 
 
 def settle(done, library=""):
-    subjects = [popcorn.KERNELS[task.op].subject for task in done]
+    subjects = [popcorn.KERNELS[task.op].definition for task in done]
     made = [s.record(s.named(t.impl), t.planned.case, CPU, "pass", "") for s, t in zip(subjects, done, strict=True)]
     local_store().append(replace(record, library=library, thorough=True, timing=Timing(1.0, 0.0)) for record in made)
 
@@ -72,7 +72,7 @@ def test_the_reference_meets_the_hazards_only_when_it_is_named(ops):
 
 
 def test_an_untuned_record_settles_only_an_untuned_run(ops):
-    ops[0].subject.named("slow").manifest = replace(MANIFEST, autotuned="library")
+    ops[0].definition.named("slow").manifest = replace(MANIFEST, autotuned="library")
     quick = tasks(ops[:1], untuned=True)
     assert {(task.impl, task.untuned) for task in quick if task.untuned} == {("slow", "library")}
     settle([task for task in quick if task.untuned], library="+untuned")
@@ -89,7 +89,7 @@ def test_a_run_that_was_cut_short_goes_on_in_the_same_order(ops, done):
 
 
 def test_a_backend_that_is_on_request_is_measured_only_when_named(ops):
-    ops[0].subject.named("slow").manifest = replace(MANIFEST, on_request="library")
+    ops[0].definition.named("slow").manifest = replace(MANIFEST, on_request="library")
     assert {task.impl for task in tasks(ops[:1])} == {"torch", "plain", "picky", "forward"}
     assert {task.impl for task in tasks(ops[:1], ["slow"])} == {"torch", "slow"}
 

@@ -8,7 +8,7 @@ import types
 import pytest
 import torch
 
-from popcorn.bench.turns import DeviceLock
+from popcorn.checks.device_lock import DeviceLock
 
 GPU = torch.device("cuda", 0)
 

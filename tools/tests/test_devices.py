@@ -11,11 +11,11 @@ import torch
 
 from popcorn import KERNELS
 from popcorn.bench.cli import main
-from popcorn.bench.worker import Reply
-from popcorn.dispatch.backends import Refusal
+from popcorn.checks.worker import Reply
 from popcorn.evidence.environment import environment_of
 from popcorn.evidence.record import Timing
 from popcorn.evidence.store import local_store
+from popcorn.implementations.backends import Refusal
 
 FILL = ["fill", "softmax", "swiglu", "geglu", "rms_norm", "--backend", "torch", "--limit", "2"]
 
@@ -52,8 +52,8 @@ class Worker:
         if passed:
             return Reply(replace(passed, timing=Timing(1.0, 0.0)))
         self.rig.checked[self.device.index].append(task.op)
-        subject = KERNELS[task.op].subject
-        record = subject.record(subject.named(task.impl), task.planned.case, self.device, "pass", "")
+        definition = KERNELS[task.op].definition
+        record = definition.record(definition.named(task.impl), task.planned.case, self.device, "pass", "")
         return Reply(replace(record, thorough=True))
 
     def pause(self):
@@ -79,7 +79,7 @@ def rig(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (80 * 2**30,) * 2)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(4), raising=False)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("popcorn.bench.crew.Process", lambda device, modules: Worker(rig, device))
+    monkeypatch.setattr("popcorn.checks.pool.Process", lambda device, modules: Worker(rig, device))
     environment_of.cache_clear()
     yield rig
     environment_of.cache_clear()
@@ -107,7 +107,7 @@ def test_each_model_of_gpu_gets_records_of_its_own(rig, capsys):
 def test_a_gpu_that_cannot_run_the_backend_is_left_out(rig, capsys, monkeypatch):
     rig.models = ["Old", "New"]
     KERNELS["softmax"].register("mine")(lambda x: x.softmax(-1))
-    mine = KERNELS["softmax"].subject.named("mine")
+    mine = KERNELS["softmax"].definition.named("mine")
     monkeypatch.setattr(mine, "machine_refusal", lambda device: None if device.index else Refusal("needs a newer GPU"))
     fill = ["fill", "softmax", "--backend", "mine", "--limit", "1"]
     assert main([*fill, "--device", "cuda:0"]) == 3

@@ -12,9 +12,9 @@ from popcorn.bench.cli import main
 from popcorn.bench.explorer.page import render
 from popcorn.bench.explorer.survey import survey
 from popcorn.declare.manifest import Caution, multiple_of
-from popcorn.dispatch import registry
 from popcorn.evidence.record import Timing
 from popcorn.evidence.store import Store, local_store
+from popcorn.implementations import catalog
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ def test_local_records_come_before_shipped_ones(op, tmp_path):
 
 def test_records_of_an_op_that_is_not_imported_and_damaged_files_are_reported(op, view, capsys):
     toy.store_times(op, mine=4)
-    del registry._loaded["scale"]
+    del catalog.loaded["scale"]
     (local_store().records_folder("scale") / "torn.parquet").write_bytes(b"PAR1")
     data = view()
     assert "--import" in data["ops"][0]["note"] and results_at(data, "rows=8 hidden=64")[0]["wall"] == 4

@@ -12,10 +12,10 @@ from popcorn.bench.loop import nsight
 from popcorn.bench.loop.decision import ROUNDS, Laps, compare
 from popcorn.bench.loop.sources import Sources
 from popcorn.declare.plan import usual_case
-from popcorn.dispatch import registry
 from popcorn.evidence.environment import Environment
 from popcorn.evidence.record import Timing
 from popcorn.evidence.store import local_store
+from popcorn.implementations import catalog
 
 
 def laps(theirs, ours, calls=None):
@@ -84,12 +84,12 @@ def test_start_writes_a_candidate_and_overwrites_nothing(tmp_path):
     words = ["loop", "start", "swiglu", "--from", "torch", "--impl", str(file := tmp_path / "mine.py")]
     assert cli.main(words) == 0
     swiglu, x = popcorn.KERNELS["swiglu"], torch.randn(3, 4)
-    before = swiglu.subject.implementations
+    before = swiglu.definition.implementations
     try:
         runpy.run_path(file)
         assert torch.equal(swiglu(x, x + 1, backend="loop"), swiglu.reference(x, x + 1))
     finally:
-        swiglu.subject.implementations = before
+        swiglu.definition.implementations = before
     file.write_text("mine")
     assert cli.main(words) == 2 and file.read_text() == "mine"
 
@@ -119,18 +119,18 @@ def targets(monkeypatch, capsys):
     monkeypatch.setitem(roofline.DEVICE_RATES, "Toy", roofline.Rates(1000, None, "a test"))
 
     def store(op, impl, busy_us, **changes):
-        subject = popcorn.KERNELS[op].subject
+        definition = popcorn.KERNELS[op].definition
         if impl != "torch":
             popcorn.KERNELS[op].register(impl)(lambda x: x)
-        case = usual_case(subject.spec, {"...": 10, "hidden": 100}, "float32", False)
-        record = subject.record(subject.named(impl), case, torch.device("cpu"), "pass", "")
+        case = usual_case(definition.spec, {"...": 10, "hidden": 100}, "float32", False)
+        record = definition.record(definition.named(impl), case, torch.device("cpu"), "pass", "")
         record = replace(
             record, environment=Environment("Toy", "Toy", "sm_0", "2", ""), timing=Timing(1, 0, busy_us, 0)
         )
         local_store().append([replace(record, **changes)])
         return record
 
-    before = popcorn.KERNELS["softmax"].subject.implementations
+    before = popcorn.KERNELS["softmax"].definition.implementations
     store("swiglu", "torch", 42)
     store("softmax", "torch", 90)
     fast = store("softmax", "fast", 28)
@@ -143,15 +143,15 @@ def targets(monkeypatch, capsys):
         return capsys.readouterr().out
 
     yield targets
-    popcorn.KERNELS["softmax"].subject.implementations = before
+    popcorn.KERNELS["softmax"].definition.implementations = before
 
 
 def test_targets_ranks_by_the_fastest_usable_time_over_the_floor(targets):
-    loaded = set(registry._loaded)
+    loaded = set(catalog.loaded)
     found = json.loads(targets("--json"))
     ranked = [(each["op"], each["gain_us"], each["floor_us"], each["fastest_there"]) for each in found["targets"]]
     assert (found["device"], ranked) == ("Toy", [("swiglu", 30, 12, "torch"), ("softmax", 20, 8, "fast")])
-    assert "rms_norm" in found["unmeasured"] and set(registry._loaded) == loaded
+    assert "rms_norm" in found["unmeasured"] and set(catalog.loaded) == loaded
     assert "3.50x" in targets("softmax", "--on", "toy")
     assert cli.main(["loop", "targets", "--on", "other"]) == 2
 

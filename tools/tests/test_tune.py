@@ -54,8 +54,8 @@ def test_tune_does_not_measure_the_compiled_reference_for_a_lean_call():
     op = popcorn.register_kernel("lean")(twice)
     for name in ("kernel", "compiler"):
         op.register(name)(twice)
-    op.subject.implementations = {name: op.subject.named(name) for name in ("torch", "kernel", "compiler")}
-    op.subject.named("compiler").compiles_reference = True
+    op.definition.implementations = {name: op.definition.named(name) for name in ("torch", "kernel", "compiler")}
+    op.definition.named("compiler").compiles_reference = True
     popcorn.tune(lambda: (op.lean(torch.ones(3, 8), otherwise=twice), op(torch.ones(50, 8))))
     assert [rows for impl, rows, *_ in measured("lean") if impl == "compiler"] == [50]
     assert [rows for impl, rows, *_ in measured("lean") if impl == "kernel"] == [3, 50]

@@ -8,11 +8,11 @@ from judging import assert_passes, small_case
 from popcorn import KERNELS, DispatchError
 from popcorn.backends.cudnn import MANIFEST, attention
 from popcorn.declare.samples import draw
-from popcorn.dispatch.backends import install_refusal
+from popcorn.implementations.backends import install_refusal
 
 CPU = torch.device("cpu")
 SMALL = {"batch": 2, "seq": 24, "kv_seq": 24, "q_heads": 4, "kv_heads": 2, "head_dim": 8}
-CUDNN = KERNELS["attn"].subject.named("cudnn")
+CUDNN = KERNELS["attn"].definition.named("cudnn")
 
 
 @pytest.fixture

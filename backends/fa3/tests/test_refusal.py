@@ -19,7 +19,7 @@ def call(name, **how):
     [(None, BackendUnavailableError, "which is not installed"), ("2.7.4", BackendVersionError, "2.7.4 is installed")],
 )
 def test_forcing_it_says_how_to_get_it_and_that_it_has_never_run(name, version, error, cause, monkeypatch):
-    monkeypatch.setattr("popcorn.dispatch.backends.library_version", lambda names: version)
+    monkeypatch.setattr("popcorn.implementations.backends.library_version", lambda names: version)
     assert "fa3" not in KERNELS[name].available_backends()
     with pytest.raises(error, match=f"flash-attn-3.*{cause}: build the hopper folder.*never been run.*popcorn fill"):
         call(name, backend="fa3")

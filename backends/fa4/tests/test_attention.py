@@ -11,7 +11,7 @@ from popcorn.backends.fa4 import MANIFEST
 from popcorn.declare.case import dtype_named
 from popcorn.declare.plan import plan
 from popcorn.declare.shapes import shape_of
-from popcorn.dispatch.backends import install_refusal
+from popcorn.implementations.backends import install_refusal
 
 CPU = torch.device("cpu")
 SMALL = {"batch": 2, "seq": 9, "kv_seq": 9, "total": 20, "q_heads": 4, "kv_heads": 2, "head_dim": 8}
@@ -46,7 +46,7 @@ def run_without_data(name, case):
     for param in op.spec.present(case):
         shape, dtype = shape_of(param.pattern, case.dims), dtype_named(case.dtypes[param.name])
         arguments[param.name] = torch.empty(shape, dtype=dtype, device="meta", requires_grad=param.name in case.grad)
-    output = op.spec.call(op.subject.named("fa4").load(), arguments)
+    output = op.spec.call(op.definition.named("fa4").load(), arguments)
     assert (output.shape, output.dtype) == (arguments["q"].shape, arguments["q"].dtype)
     if case.grad:
         torch.autograd.grad(output, [arguments[each] for each in case.grad], output.detach())
@@ -58,7 +58,7 @@ def test_the_pinned_version_is_the_supported_one():
 
 @pytest.mark.parametrize("name", ["attn", "attn_varlen"])
 def test_the_library_takes_every_planned_case_and_width_that_the_limits_allow(name, hopper):
-    impl = KERNELS[name].subject.named("fa4")
+    impl = KERNELS[name].definition.named("fa4")
     cases = [item.case for item in plan(KERNELS[name].spec, "cuda") if not item.case.autocast]
     cases += [small_case(name, SMALL | {"head_dim": width}, causal=True) for width in range(8, 272, 4)]
     allowed = [case for case in cases if not impl.limit_refusals(case)]
@@ -72,7 +72,7 @@ def test_the_library_takes_every_planned_case_and_width_that_the_limits_allow(na
 @pytest.mark.parametrize(("width", "dtype"), [(12, "bfloat16"), (264, "bfloat16"), (64, "float32")])
 def test_the_library_refuses_what_the_limits_refuse(width, dtype, hopper):
     case = small_case("attn", SMALL | {"head_dim": width}, dtype)
-    assert KERNELS["attn"].subject.named("fa4").limit_refusals(case)
+    assert KERNELS["attn"].definition.named("fa4").limit_refusals(case)
     with pytest.raises(AssertionError, match=r"not supported on SM90|inputs must be"):
         run_without_data("attn", case)
 

@@ -57,7 +57,7 @@ def test_packed_sequences_may_be_empty_and_their_boundaries_may_change_in_place(
     for edges in ([0, 0, 20, 20], [0, 7, 7, 20]):
         given["cu_seqlens"].copy_(torch.tensor(edges))
         torch.testing.assert_close(
-            op.subject.named("fla").load()(*given.values()), op.reference(**given), atol=4e-3, rtol=4e-3
+            op.definition.named("fla").load()(*given.values()), op.reference(**given), atol=4e-3, rtol=4e-3
         )
 
 
@@ -65,6 +65,6 @@ def test_a_second_order_gradient_is_refused(triton_device):
     op = KERNELS["forgetting_attn"]
     given = draw(op.spec, small_case(op.spec.name, SMALL | {"q_heads": 1, "seq": 4}), triton_device)
     given["q"].requires_grad_()
-    output = op.subject.named("fla").load()(*given.values())
+    output = op.definition.named("fla").load()(*given.values())
     with pytest.raises(DispatchError, match="second-order"):
         torch.autograd.grad(output.sum(), given["q"], create_graph=True)

@@ -51,7 +51,7 @@ def tiny_case(name, dtype="bfloat16", **changes):
 
 
 def adapter_of(name):
-    return KERNELS[name].subject.named("fla").load()
+    return KERNELS[name].definition.named("fla").load()
 
 
 def trainable_arguments(name, case, device):
@@ -131,6 +131,6 @@ def test_addmm_ignores_nan_in_x_when_beta_is_zero(device):
 )
 def test_the_limit_on_a_row_is_the_librarys_own(name, dims, dtype, changes, fits, device):
     op, case = KERNELS[name], small_case(name, dims, dtype, grad=False, tokens=1, **changes)
-    assert (op.subject.named("fla").limit_refusals(case) == []) == fits
+    assert (op.definition.named("fla").limit_refusals(case) == []) == fits
     verdict = judge(op.spec, adapter_of(name), case, draw(op.spec, case, device), device, False)
     assert verdict.status == "pass" if fits else "64KB" in verdict.reason

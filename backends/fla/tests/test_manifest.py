@@ -21,7 +21,7 @@ def name_of(adapter):
 @pytest.mark.parametrize("adapter", MANIFEST.adapters, ids=lambda adapter: f"{adapter.op}[{name_of(adapter)}]")
 def test_it_loads_and_takes_the_references_parameters(adapter, triton_device):
     op = KERNELS[adapter.op]
-    function = op.subject.named(name_of(adapter)).load()
+    function = op.definition.named(name_of(adapter)).load()
     landed = op.spec.call(inspect.signature(function).bind, {name: name for name in op.spec.signature.parameters})
     # Whatever is not a string was gathered by *rest or **options.
     assert {name: given for name, given in landed.arguments.items() if isinstance(given, str) and given != name} == {}

@@ -145,7 +145,7 @@ def test_a_limit_refuses_just_the_backwards_that_fla_refuses_there(name, triton_
     monkeypatch.setattr(chunk_o, "TRITON_ABOVE_3_7_1", False)
     monkeypatch.setattr(recurrences, "gated_backward_miscompiles", lambda: True)
     op, case = KERNELS[name], case_for(name, "fla", seq=2)
-    impl, given = op.subject.named("fla"), draw(op.spec, case, triton_device)
+    impl, given = op.definition.named("fla"), draw(op.spec, case, triton_device)
     given["q"].requires_grad_()
     loss = op.spec.call(impl.load(), given).sum()
     assert impl.limit_refusals(case._replace(grad=())) == []

@@ -52,7 +52,7 @@ def test_the_adapter_guards_against_it(name, liger, triton_device):
 @pytest.mark.parametrize("op", [adapter.op for adapter in MANIFEST.adapters])
 def test_every_entry_point_exists_in_the_pinned_library(op, liger):
     assert "liger" in KERNELS[op].available_backends()
-    assert KERNELS[op].subject.named("liger").load().__name__ == op
+    assert KERNELS[op].definition.named("liger").load().__name__ == op
 
 
 @pytest.mark.skipif("TEST_SRCDIR" not in os.environ, reason="only Bazel isolates a backend")

@@ -149,7 +149,7 @@ if __name__ == "__main__":
     for capability, op in itertools.product(map(int, capabilities), ops):  # noqa: B007 - read by the functions above
         norm.backward_plans.cache_clear()
         for case in CALLS[calls](op.spec):
-            Step(op.spec, op.subject.named("popcorn").load(), case, draw(op.spec, case, torch.device("cpu")))()
+            Step(op.spec, op.definition.named("popcorn").load(), case, draw(op.spec, case, torch.device("cpu")))()
     declared = [name_of(each) for each in gc.get_objects() if type(each) is launch.Kernel]
     print(json.dumps([declared, list(compiled.values())]))
     too_large = [str(each) for each in compiled.values() if each["shared"] > LIMIT_KIB[each["arch"]] * 1024]

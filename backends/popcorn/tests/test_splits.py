@@ -6,10 +6,10 @@ from offered import TRITON_OPS, distinct
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from popcorn import KERNELS
+from popcorn.compile import boundary
+from popcorn.compile.symbolic import SymbolicCall
 from popcorn.declare.plan import check_cases, usual_case
 from popcorn.declare.samples import draw
-from popcorn.dispatch import boundary
-from popcorn.dispatch.symbolic import SymbolicCall
 from popcorn.measure.judge import judge
 
 
@@ -26,14 +26,14 @@ def crossing_for(op, arguments):
     for name, fake in fakes.items():
         if torch.is_tensor(fake):
             fake.requires_grad_(arguments[name].requires_grad)
-    crossing = SymbolicCall(op._router, fakes).crossing(op.subject.named("popcorn"))[0]
-    return crossing, [arguments[name] for name in crossing.dtypes]
+    graph_call = SymbolicCall(op._router.chooser, fakes).graph_call(op.definition.named("popcorn"))[0]
+    return graph_call, [arguments[name] for name in graph_call.dtypes]
 
 
 def through_the_boundary(op):
     def call(*values):
-        crossing, tensors = crossing_for(op, dict(zip(op.spec.signature.parameters, values, strict=True)))
-        outputs = boundary.forward(tensors, crossing.text())[: crossing.outputs]
+        graph_call, tensors = crossing_for(op, dict(zip(op.spec.signature.parameters, values, strict=True)))
+        outputs = boundary.forward(tensors, graph_call.text())[: graph_call.outputs]
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
     return call
@@ -67,12 +67,12 @@ def test_opcheck_passes_and_the_backward_runs_no_forward(name, triton_device, mo
     arguments = draw(op.spec, case, triton_device)
     for leaf in case.grad:
         arguments[leaf].requires_grad_()
-    crossing, tensors = crossing_for(op, arguments)
-    torch.library.opcheck(boundary.forward, (tensors, crossing.text()))
+    graph_call, tensors = crossing_for(op, arguments)
+    torch.library.opcheck(boundary.forward, (tensors, graph_call.text()))
 
-    outputs, seen, real = boundary.forward(tensors, crossing.text())[: crossing.outputs], [], boundary.backward
+    outputs, seen, real = boundary.forward(tensors, graph_call.text())[: graph_call.outputs], [], boundary.backward
     monkeypatch.setattr(boundary, "backward", lambda *args: seen.append(args) or real(*args))
-    monkeypatch.setattr(op.subject.named("popcorn"), "load", lambda: pytest.fail("the forward was run again"))
+    monkeypatch.setattr(op.definition.named("popcorn"), "load", lambda: pytest.fail("the forward was run again"))
     torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
     assert all(arguments[leaf].grad is not None for leaf in case.grad)
     for saved, upstream, *rest in seen:
@@ -84,7 +84,7 @@ def test_no_residual_holds_unwritten_memory(name, triton_device, fresh_memory_is
     op = KERNELS[name]
     for case in (case for case in small_cases(op) if case.dtype_label() == "bf16"):
         arguments = draw(op.spec, case, triton_device)
-        residuals = op.subject.named("popcorn").load_split().forward(arguments, case.grad)[1]
+        residuals = op.definition.named("popcorn").load_split().forward(arguments, case.grad)[1]
         assert not any(residual.isnan().any() for residual in residuals), case
 
 
@@ -96,5 +96,5 @@ def test_a_head_in_many_chunks_keeps_its_residuals_dtype(triton_device, monkeypa
     arguments = draw(op.spec, case, triton_device)
     assert judge(op.spec, through_the_boundary(op), case, arguments, triton_device, False).status == "pass"
     arguments["weight"].requires_grad_()
-    crossing, tensors = crossing_for(op, arguments)
-    torch.library.opcheck(boundary.forward, (tensors, crossing.text()), test_utils="test_faketensor")
+    graph_call, tensors = crossing_for(op, arguments)
+    torch.library.opcheck(boundary.forward, (tensors, graph_call.text()), test_utils="test_faketensor")

@@ -10,7 +10,7 @@ from popcorn import KERNELS
 from popcorn.backends.quack import MANIFEST
 from popcorn.declare.plan import check_cases
 from popcorn.declare.samples import draw
-from popcorn.dispatch.backends import install_refusal
+from popcorn.implementations.backends import install_refusal
 from popcorn.measure import layouts
 
 ENTRY_POINTS = {
@@ -44,5 +44,5 @@ def test_the_library_gets_arguments_that_bind_and_are_dense(name, monkeypatch):
     arguments = draw(op.spec, check_cases(op.spec, "cuda")[0].case, torch.device("cpu"))
     awkward = {key: layouts.sliced(value) if torch.is_tensor(value) else value for key, value in arguments.items()}
     with pytest.raises(Reached) as reached:
-        op.spec.call(op.subject.named("quack").load(), awkward)
+        op.spec.call(op.definition.named("quack").load(), awkward)
     assert all(tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 for tensor in reached.value.args[0])

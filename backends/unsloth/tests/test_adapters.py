@@ -12,8 +12,7 @@ from judging import assert_passes, small_case
 from popcorn import KERNELS
 from popcorn.backends.unsloth import MANIFEST
 from popcorn.declare.samples import draw
-from popcorn.dispatch.backends import install_refusal
-from popcorn.dispatch.on_request import withheld
+from popcorn.implementations.backends import install_refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 DIMS = {
@@ -53,7 +52,7 @@ def device(triton_device):
         for name, module in stand_ins.items():
             patch.setitem(sys.modules, name, module)
         for adapter in MANIFEST.adapters:
-            KERNELS[adapter.op].subject.named("unsloth").load()
+            KERNELS[adapter.op].definition.named("unsloth").load()
     if triton_device.type == "cpu":
         # Unsloth keeps its own name for tl.cast, which the interpreter's patching does not reach.
         loss = sys.modules["unsloth.kernels.cross_entropy_loss"]
@@ -68,7 +67,7 @@ def test_the_pinned_version_is_the_supported_one():
 def test_no_adapter_is_loaded_unasked():
     for adapter in MANIFEST.adapters:
         op = KERNELS[adapter.op]
-        assert "POPCORN_UNSLOTH=1" in withheld(op.subject.named("unsloth"))
+        assert "POPCORN_UNSLOTH=1" in op.definition.named("unsloth").withheld()
         op.explain(**draw(op.spec, small_case(op.name), torch.device("cpu")))
     assert "unsloth" not in sys.modules
 

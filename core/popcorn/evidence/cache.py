@@ -3,6 +3,7 @@
 A header line, then one JSON line a case. It derives from the records, and loads without pyarrow.
 """
 
+import itertools
 import json
 import math
 import zlib
@@ -14,9 +15,10 @@ from typing import Any, NamedTuple
 from popcorn.errors import StoreError
 from popcorn.evidence.cost import cost_us
 from popcorn.evidence.environment import Environment
-from popcorn.evidence.record import FORMAT_VERSION, Fingerprints, Record, Size, Timing, distinct
+from popcorn.evidence.record import FAILURES, FORMAT_VERSION, Fingerprints, Record, Size, Timing, distinct
 
 Sources = dict[str, int]
+_NOTHING_MORE = (None, False)
 
 
 class NewerCacheError(StoreError):
@@ -24,7 +26,10 @@ class NewerCacheError(StoreError):
 
 
 class Entry(NamedTuple):
-    """What stands for one implementation at one case in one environment."""
+    """What stands for one implementation at one case in one environment.
+
+    `passed_later` marks a failure whose case has since passed under other fingerprints or library versions.
+    """
 
     environment: Environment
     kind: str
@@ -38,17 +43,37 @@ class Entry(NamedTuple):
     thorough: bool
     breach: bool
     timing: Timing | None
+    repeats: bool | None = None
+    passed_later: bool = False
 
     @property
     def grad(self) -> bool:
         return self.kind.endswith(" grad")
 
+    def settles(self, thorough: bool, timed: bool) -> bool:
+        """Whether such a measurement of its case would add nothing."""
+        return self.status != "pass" or (self.thorough >= thorough and (self.timing is not None) >= timed)
+
 
 def summarise(records: Iterable[Record]) -> list[Entry]:
-    slots = defaultdict(list)
+    slots, last_passes = defaultdict(list), {}
     for record in distinct(records):
         slots[record.slot()].append(record)
-    return [_standing(runs) for runs in slots.values()]
+        for thorough in {False, record.thorough} if record.status == "pass" else ():
+            case = _case_of(record, thorough)
+            last_passes[case] = max(last_passes.get(case, 0), record.created_ns)
+    entries = []
+    for runs in slots.values():
+        entry = _standing(runs)
+        later = (
+            entry.status in FAILURES and last_passes.get(_case_of(runs[-1], entry.thorough), 0) > runs[-1].created_ns
+        )
+        entries.append(entry._replace(passed_later=later))
+    return entries
+
+
+def _case_of(record: Record, thorough: bool) -> tuple[Any, ...]:
+    return record.environment, record.kind, tuple(record.case.dims.items()), record.impl, thorough
 
 
 def _standing(runs: list[Record]) -> Entry:
@@ -60,9 +85,10 @@ def _standing(runs: list[Record]) -> Entry:
     if last.status == "pass":
         last = last_thorough
     timing = next((run.timing for run in reversed(runs) if run.timing), None) if last.status == "pass" else None
+    seen = [run.repeats for run in runs if run.repeats is not None]
     return Entry(
         *(last.environment, last.kind, last.case.dims, last.size, last.impl, last.library, last.fingerprints),
-        *(last.status, last.reason, last.thorough, last.breach, timing),
+        *(last.status, last.reason, last.thorough, last.breach, timing, all(seen) if seen else None),
     )
 
 
@@ -71,9 +97,13 @@ def encode(entries: Iterable[Entry], sources: Sources) -> bytes:
     for entry in entries:
         cases[json.dumps(entry[:4], separators=(",", ":"))].append(entry)
     lines = []
-    for case, candidates in sorted(cases.items()):
-        ranked = [entry[4:] for entry in sorted(candidates, key=_rank)]
-        lines.append(f'{{"case":{case},"ranked":{json.dumps(ranked, separators=(",", ":"))}}}\n')
+    for _, candidates in sorted(cases.items()):
+        candidates.sort(key=_rank)
+        fields = {"case": candidates[0][:4], "ranked": [entry[4:-2] for entry in candidates]}
+        # Under a key of their own, which a reader that does not know it passes over.
+        if any(entry[-2:] != _NOTHING_MORE for entry in candidates):
+            fields["more"] = [entry[-2:] for entry in candidates]
+        lines.append(json.dumps(fields, separators=(",", ":")) + "\n")
     body = "".join(lines).encode()
     header = {"format": FORMAT_VERSION, "crc32": zlib.crc32(body), "sources": dict(sorted(sources.items()))}
     return json.dumps(header).encode() + b"\n" + body
@@ -100,6 +130,7 @@ def decode(path: Path, content: bytes) -> tuple[list[Entry], Sources]:
 def _entries(line: dict[str, Any]) -> Iterator[Entry]:
     environment, kind, dims, size = line["case"]
     case = (Environment(*environment), kind, dims, Size(*size))
-    for impl, library, fingerprints, status, reason, thorough, breach, timing in line["ranked"]:
+    for ranked, more in zip(line["ranked"], line.get("more") or itertools.repeat(_NOTHING_MORE), strict=False):
+        impl, library, fingerprints, status, reason, thorough, breach, timing = ranked
         prints, timed = Fingerprints(*fingerprints), Timing(*timing) if timing else None
-        yield Entry(*case, impl, library, prints, status, reason, thorough, breach, timed)
+        yield Entry(*case, impl, library, prints, status, reason, thorough, breach, timed, *more)

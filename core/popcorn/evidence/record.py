@@ -1,6 +1,7 @@
 """One implementation, one case, one environment: what happened."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -15,6 +16,16 @@ REFERENCE = "torch"
 
 Status = Literal["pass", "fail", "crash", "timeout", "oom", "skip"]
 FAILURES = ("fail", "crash", "timeout")
+# How a reason names a gradient. A failure that names none is taken for a wrong output.
+GRADIENT_OF = "the gradient of"
+_FOLDERS = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][^\s/\\'\":]+)+[/\\]")
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f]")
+_LONGEST_REASON = 300
+
+
+def scrub(reason: str) -> str:
+    """One line with no folder names, because records are shared."""
+    return " ".join(_FOLDERS.sub("", _TERMINAL_CODES.sub("", reason)).split())[:_LONGEST_REASON]
 
 
 class Deviation(NamedTuple):
@@ -75,6 +86,8 @@ class Record:
     deviations: tuple[Deviation, ...] = ()
     first_call_s: float | None = None
     timing: Timing | None = None
+    # Whether several runs gave the same bits. None if that was not tried.
+    repeats: bool | None = None
 
     @property
     def device(self) -> str:
@@ -115,6 +128,7 @@ class Record:
             "impl_fingerprint": self.fingerprints.impl,
             "judge_version": self.fingerprints.judge,
             "created_ns": self.created_ns,
+            "repeats": self.repeats,
         }
 
     @classmethod
@@ -127,6 +141,7 @@ class Record:
             fingerprints=Fingerprints(row["reference_fingerprint"], row["impl_fingerprint"], row["judge_version"]),
             deviations=tuple(Deviation(**deviation) for deviation in row["deviations"]),
             timing=None if row["host_us"] is None else Timing(*(row[name] for name in Timing._fields)),
+            repeats=row.get("repeats"),
             **{name: row[name] for name in _PLAIN_FIELDS},
         )
 

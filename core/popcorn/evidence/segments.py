@@ -30,6 +30,8 @@ SCHEMA = pa.schema(
         **dict.fromkeys(("peak_bytes", "held_bytes"), _INTEGER),
         **dict.fromkeys(("reference_fingerprint", "impl_fingerprint"), _TEXT),
         **dict.fromkeys(("judge_version", "created_ns"), _INTEGER),
+        # A file may lack it.
+        "repeats": _FLAG,
     },
     metadata={"popcorn.format": str(FORMAT_VERSION)},
 )

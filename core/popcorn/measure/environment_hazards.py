@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from popcorn.measure.trial import Trial
+from popcorn.torch_private import TorchDispatchMode, spin_gpu
 
 _ALLOCATORS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted")
 _LATE_BY_CYCLES = 4_000_000
@@ -41,7 +41,7 @@ def _arrive_late(copies: list[Tensor]) -> None:
     for copy in floats:
         copy.fill_(torch.nan)
     torch.cuda.current_stream().synchronize()
-    torch.cuda._sleep(_LATE_BY_CYCLES)
+    spin_gpu(_LATE_BY_CYCLES)
     for copy, value in zip(floats, values, strict=True):
         copy.copy_(value)
 

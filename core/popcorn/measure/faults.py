@@ -1,8 +1,8 @@
 """Tells apart the ways in which a call can raise."""
 
-import re
-
 import torch
+
+from popcorn.evidence.record import scrub
 
 # After one of these the CUDA context is unusable until the process ends.
 _STICKY = (
@@ -18,9 +18,6 @@ _STICKY = (
     "hardware stack error",
 )
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cublas_status_alloc_failed")
-_FOLDERS = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][^\s/\\'\":]+)+[/\\]")
-_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f]")
-_LONGEST_REASON = 300
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -37,9 +34,4 @@ def _mentions(error: BaseException, phrases: tuple[str, ...]) -> bool:
 
 
 def describe(error: BaseException) -> str:
-    """One line with no folder names, because records are shared."""
     return scrub(f"{type(error).__name__}: {error}")
-
-
-def scrub(text: str) -> str:
-    return " ".join(_FOLDERS.sub("", _TERMINAL_CODES.sub("", text)).split())[:_LONGEST_REASON]

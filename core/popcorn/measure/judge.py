@@ -11,8 +11,8 @@ from torch import Tensor
 from popcorn.declare.case import Case
 from popcorn.declare.samples import resize
 from popcorn.declare.spec import Arguments, OpSpec
-from popcorn.evidence.record import Deviation, Status
-from popcorn.measure.faults import describe, is_out_of_memory, scrub
+from popcorn.evidence.record import Deviation, Status, scrub
+from popcorn.measure.faults import describe, is_out_of_memory
 from popcorn.measure.hazards import hazards, other_values
 from popcorn.measure.memo import Memo
 from popcorn.measure.oracle import Oracle

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from popcorn.declare.spec import OpSpec
 from popcorn.measure.trial import Breach, Mismatch, Trial, as_outputs, gaps_in, gradient_name, output_name
+from popcorn.torch_private import write_count
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 
@@ -29,10 +30,10 @@ class Guarded:
         self._expected = original.as_strided((lead + span,), (1,), int(original.storage_offset()) - lead)
         self.memory = self._expected.clone()
         self.tensor = self.memory.as_strided(original.shape, original.stride(), lead).detach()
-        self._version = 0
+        self._writes = 0
 
     def arm(self) -> None:
-        self._version = self.tensor._version
+        self._writes = write_count(self.tensor)
 
     def overwrite(self, other: "Guarded") -> None:
         """Takes new values in place, as an optimiser's step does."""
@@ -40,7 +41,7 @@ class Guarded:
         self.memory.copy_(other._expected)
 
     def verify(self, phase: str) -> None:
-        if self.tensor._version != self._version or not same_bits(self.memory, self._expected):
+        if write_count(self.tensor) != self._writes or not same_bits(self.memory, self._expected):
             raise Breach(f"the {phase} overwrites {self.label}")
 
 

@@ -13,8 +13,8 @@ from popcorn.declare.case import Case
 from popcorn.declare.spec import Arguments, OpSpec
 from popcorn.evidence.garbage import collection_paused
 from popcorn.evidence.record import Timing
-from popcorn.measure.host_memory import host_memory
 from popcorn.measure.trial import as_outputs, autocast, neutral_modes, random_like
+from popcorn.torch_private import host_allocations, profiler_running, spin_gpu
 
 GPU_SECONDS, CPU_SECONDS = 0.01, 0.05
 # More calls than this could fill the GPU's launch queue, which would stall the host.
@@ -70,7 +70,7 @@ def _time_on_host(step: Step) -> Timing:
     finish = getattr(getattr(torch, step.device.type, None), "synchronize", lambda: None)
     step()
     samples = _walls(step, finish, _repeats(_walls(step, finish, 1)[0], CPU_SECONDS, 200))
-    peak, held = host_memory(step.forward, step) if step.device.type == "cpu" else (None, None)
+    peak, held = _host_memory(step.forward, step) if step.device.type == "cpu" else (None, None)
     return Timing(*_summary(samples), peak_bytes=peak, held_bytes=held)
 
 
@@ -115,7 +115,7 @@ def _behind_blocker(step: Step, repeats: int, seconds: float) -> tuple[list[floa
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     hosts = []
     torch.cuda.synchronize()
-    torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+    spin_gpu(int(seconds * _CYCLES_PER_SECOND))
     marks[0].record()
     for mark in marks[1:]:
         started = time.perf_counter()
@@ -146,3 +146,10 @@ def _repeats(each: float, seconds: float, most: int) -> int:
 def _summary(seconds: list[float]) -> tuple[float, float]:
     low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
     return round(median * 1e6, 2), round((high - low) * 1e6, 2)
+
+
+def _host_memory(forward: Callable[[], Any], step: Callable[[], Any]) -> tuple[int | None, int | None]:
+    """The step's peak, and what the forward leaves allocated. Unknown while the user's own profiler runs."""
+    if profiler_running():
+        return None, None
+    return max(itertools.accumulate(host_allocations(step), initial=0)), max(0, sum(host_allocations(forward)))

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from popcorn.declare.case import dtype_named
 from popcorn.declare.spec import Arguments
+from popcorn.evidence.record import GRADIENT_OF
+from popcorn.torch_private import SHOWS_SAVING_HOOKS, saving_hooks
 
 # Given a random gradient for the output at this position, returns the one to send, or None to leave it unused.
 Upstream = Callable[[Tensor, int], Tensor | None]
@@ -66,8 +68,7 @@ def neutral_modes(device: torch.device) -> Iterator[None]:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
         # Activation checkpointing would count what the judge saves as part of its region.
-        active_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda ignore_tracing: True)
-        if active_hooks(True):
+        if saving_hooks(True) or not SHOWS_SAVING_HOOKS:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
         yield
 
@@ -93,7 +94,7 @@ def output_name(position: int, count: int) -> str:
 
 
 def gradient_name(argument: str) -> str:
-    return f"the gradient of {argument}"
+    return f"{GRADIENT_OF} {argument}"
 
 
 def random_like(like: Tensor, seed: int) -> Tensor:

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from popcorn.dispatch.recompute import active_hooks
-from popcorn.dispatch.settings import settings
+from popcorn.call.settings import settings
 from popcorn.hf.swap import Forward, is_plain
 from popcorn.kernels import geglu, swiglu
+from popcorn.torch_private import saving_hooks
 
 GATES = {"swiglu": swiglu, "geglu": geglu}
 # A smaller product is not worth another launch.
@@ -59,7 +59,7 @@ def _may_recompute(down: Any, product: Tensor) -> bool:
         and _multiplied_in(down.weight) is product.dtype
         and product.numel() >= FEWEST_RECOMPUTED_ELEMENTS
         # A checkpoint holds nothing anyway, and its recomputation may not see the block's objective.
-        and not active_hooks(True)
+        and not saving_hooks(True)
     )
 
 

@@ -1,7 +1,8 @@
 """Popcorn's ops. `from popcorn.kernels import rms_norm` loads that op alone."""
 
-from popcorn.dispatch.op import Op
-from popcorn.dispatch.registry import KERNELS, built_in_modules
+from popcorn.call.op import Op
+from popcorn.call.registry import KERNELS
+from popcorn.implementations.catalog import built_in_modules
 
 __all__ = list(built_in_modules())
 

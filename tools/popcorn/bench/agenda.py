@@ -3,7 +3,6 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -12,36 +11,18 @@ from popcorn import DeclarationError, Op
 from popcorn.bench.cluster.shards import Shard
 from popcorn.bench.lookup import unknown
 from popcorn.bench.terminal import CommandError, Exit, say
-from popcorn.bench.untuned import labelled
+from popcorn.checks.tasks import Job, Task
+from popcorn.checks.untuned import labelled
 from popcorn.declare.case import Case, dtype_named
 from popcorn.declare.plan import Planned, plan
-from popcorn.dispatch.backends import manifests
-from popcorn.dispatch.implementation import Implementation
-from popcorn.dispatch.workload import Item
 from popcorn.evidence.cache import Entry
 from popcorn.evidence.environment import environment_of
 from popcorn.evidence.record import REFERENCE
 from popcorn.evidence.store import Store
+from popcorn.implementations.backends import manifests
+from popcorn.implementations.implementation import Implementation
 from popcorn.measure.probe import WHOLE_LIMIT
-
-
-@dataclass(frozen=True)
-class Task:
-    """`memory` estimates the bytes that it needs on the device. `untuned` names a package that must not search."""
-
-    op: str
-    impl: str
-    planned: Planned
-    memory: int
-    untuned: str | None = None
-
-
-@dataclass
-class Job:
-    """Tasks that share compiled kernels. One worker checks them all, then times them side by side."""
-
-    priority: tuple[int, ...]
-    tasks: list[Task] = field(default_factory=list)
+from popcorn.workload.items import Item
 
 
 class Step(NamedTuple):
@@ -55,7 +36,7 @@ class Step(NamedTuple):
 
 def requested(ops: Sequence[Op], backends: Sequence[str]) -> dict[str, list[Implementation]]:
     """For each op, what the command line asks for, whether or not this machine can run it."""
-    known = {name: impl for op in ops for name, impl in op.subject.implementations.items()}
+    known = {name: impl for op in ops for name, impl in op.definition.implementations.items()}
     for name in backends:
         if any(name in (impl.name, impl.backend) for impl in known.values()):
             continue
@@ -68,7 +49,7 @@ def requested(ops: Sequence[Op], backends: Sequence[str]) -> dict[str, list[Impl
             return impl.name in backends or impl.backend in backends
         return not (impl.manifest and impl.manifest.on_request)
 
-    return {op.name: impls for op in ops if (impls := list(filter(wanted, op.subject.implementations.values())))}
+    return {op.name: impls for op in ops if (impls := list(filter(wanted, op.definition.implementations.values())))}
 
 
 def implementations(
@@ -87,7 +68,7 @@ def implementations(
     chosen = {}
     for op in ops:
         if runnable := [impl for impl in asked.get(op.name, ()) if not refusals[impl]]:
-            chosen[op.name] = list(dict.fromkeys([op.subject.named(REFERENCE), *runnable]))
+            chosen[op.name] = list(dict.fromkeys([op.definition.named(REFERENCE), *runnable]))
     return chosen
 
 
@@ -107,8 +88,7 @@ def steps(
             continue
         places: dict[int, dict[Any, int]] = defaultdict(dict)
         for planned in cases[:limit]:
-            case, tier = planned.case, places[planned.tier]
-            group = (tuple(op.spec.fixed_dims(case.dims).values()), tuple(case.dtypes.values()), repr(case.options))
+            group, tier = kernel_group(op, planned.case), places[planned.tier]
             found.setdefault(op.name, []).append(Step(op.name, planned, group, tier.setdefault(group, len(tier))))
     return found
 
@@ -138,7 +118,7 @@ def jobs(
         for index, step in enumerate(whole[op.name]):
             if (op.name, index) not in mine:
                 continue
-            planned, memory = step.planned, None
+            planned = step.planned
             for impl, wanted in _lacking(op, chosen[op.name], planned, have, REFERENCE in backends):
                 slow = bool(impl.manifest and impl.manifest.slow_to_compile)
                 first = index in opening and (planned.timed or impl.name in opening[index])
@@ -146,10 +126,17 @@ def jobs(
                 rank = -1 if first else 2 * planned.tier + late * (1 if planned.timed else 3)
                 key = (op.name, rank, late and (impl.name, planned.timed), planned.tier, step.group)
                 job = grouped.setdefault(key, Job((rank, planned.tier, step.place)))
-                memory = memory or _memory(op, planned.case)
-                package = impl.manifest.autotuned if untuned and impl.manifest else None
-                job.tasks.append(Task(op.name, impl.name, wanted, memory[impl.name == REFERENCE], package))
+                job.tasks.append(task(op, impl, wanted, untuned))
     return sorted(grouped.values(), key=lambda job: job.priority)
+
+
+def kernel_group(op: Op, case: Case) -> tuple[Any, ...]:
+    return tuple(op.spec.fixed_dims(case.dims).values()), tuple(case.dtypes.values()), repr(case.options)
+
+
+def task(op: Op, impl: Implementation, planned: Planned, untuned: bool) -> Task:
+    package = impl.manifest.autotuned if untuned and impl.manifest else None
+    return Task(op.name, impl.name, planned, _memory(op, planned.case)[impl.name == REFERENCE], package)
 
 
 def _planned(op: Op, workload: Sequence[Item]) -> list[Planned]:
@@ -182,10 +169,10 @@ def _recorded(op: Op, device: torch.device, known: Sequence[Store], untuned: boo
     place = environment_of(device)
     have = defaultdict(list)
     for entry in (entry for store in known for entry in store.entries(op.name)):
-        if (impl := op.subject.implementations.get(entry.impl)) is None:
+        if (impl := op.definition.implementations.get(entry.impl)) is None:
             continue
         same_library = entry.library == impl.library or (untuned and entry.library == labelled(impl.library))
-        if entry.environment == place and same_library and not op.subject.staleness(entry):
+        if entry.environment == place and same_library and not op.definition.staleness(entry):
             have[entry.impl, entry.kind, tuple(entry.dims.items())].append(entry)
     return have
 
@@ -201,14 +188,8 @@ def _lacking(
         if impl.limit_refusals(case) or (baseline and not planned.timed):
             continue
         wanted = planned._replace(thorough=False) if baseline else planned
-        if not any(_settles(entry, wanted) for entry in have.get((impl.name, kind, dims), ())):
+        if not any(entry.settles(wanted.thorough, wanted.timed) for entry in have.get((impl.name, kind, dims), ())):
             yield impl, wanted
-
-
-def _settles(entry: Entry, planned: Planned) -> bool:
-    return entry.status != "pass" or (
-        entry.thorough >= planned.thorough and (entry.timing is not None) >= planned.timed
-    )
 
 
 def _memory(op: Op, case: Case) -> tuple[int, int]:

@@ -11,12 +11,12 @@ from rich.text import Text
 from popcorn import Op
 from popcorn.bench.lookup import device_named, ops_named, unknown
 from popcorn.bench.terminal import CommandError, Exit, duration, say, show_table
+from popcorn.call.chooser import Chooser
 from popcorn.declare.case import Case, spelled_dtype
 from popcorn.declare.plan import dims_for, plan, usual_case
 from popcorn.declare.shapes import ROWS
-from popcorn.dispatch.router import Router
-from popcorn.dispatch.workload import checked
 from popcorn.evidence.environment import environment_of
+from popcorn.workload.items import checked
 
 _DEFAULT_TOKENS = 4096
 
@@ -64,7 +64,7 @@ def _case(op: Op, settings: list[str], dtype: str, grad: bool) -> Case:
 def explain(args: argparse.Namespace) -> Exit:
     (op,), device = ops_named([args.op])[:1], device_named(args.device)
     case = _case(op, args.settings, _dtype(args.dtype, device), args.grad)
-    say(repr(Router(op.subject).chooser.explain(case, device, None)))
+    say(repr(Chooser(op.definition).explain(case, device, None)))
     return Exit.OK
 
 
@@ -72,18 +72,18 @@ def winners(args: argparse.Namespace) -> Exit:
     device = device_named(args.device)
     place, shown = environment_of(device), False
     for op in ops_named(args.ops):
-        router = Router(op.subject)
+        chooser = Chooser(op.definition)
         walls: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
-        for name in op.subject.implementations:
-            for evidence in sorted(router.ledger.fresh(name, place), key=lambda each: each.precedence):
+        for name in op.definition.implementations:
+            for evidence in sorted(chooser.index.of(name).on(place).fresh, key=lambda each: each.precedence):
                 if timing := evidence.entry.timing:
                     walls[evidence.entry.kind, str(evidence.entry.dims)].setdefault(name, timing.wall_us)
-        names = [name for name in op.subject.implementations if any(name in row for row in walls.values())]
+        names = [name for name in op.definition.implementations if any(name in row for row in walls.values())]
         cases = [item.case for item in plan(op.spec, device.type) if item.timed] if walls else []
         rows = []
         for case in sorted(cases, key=lambda case: _order(op, case)):
             if row := walls.get((op.spec.kind(case), str(case.dims))):
-                winner = router.chooser.explain(case, device, None).backend
+                winner = chooser.explain(case, device, None).backend
                 cells = [Text(duration(row[n]) if n in row else "-", "bold green" * (n == winner)) for n in names]
                 rows.append([case.size_label(), case.dtype_label(), "both" if case.grad else "forward", *cells, winner])
         if rows:

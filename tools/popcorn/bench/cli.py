@@ -12,9 +12,9 @@ from popcorn.bench import choices, merge, reports
 from popcorn.bench.arguments import Commands, new_parser, path, seconds
 from popcorn.bench.cluster.plan_arguments import add_plan_arguments
 from popcorn.bench.cluster.shards import Shard
-from popcorn.bench.lookup import import_modules
 from popcorn.bench.terminal import CommandError, Exit, say, showing_logs
 from popcorn.errors import ArgumentError, DeclarationError, FileFormatError, PopcornError
+from popcorn.implementations.user_modules import import_modules
 
 
 def _fill(args: argparse.Namespace) -> Exit:
@@ -34,6 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--device", help="cpu, cuda:N, or a list like cuda:0,cuda:2 (default: every visible GPU, if any)")
     sub.add_argument("--shard", type=Shard.parse, metavar="I/N", help="only the I-th of N even parts, from 1/N to N/N")
     sub.add_argument("--force", action="store_true", help="measure again what has a record")
+    sub.add_argument("--stale", action="store_true", help="measure only the cases whose records went stale")
     sub.add_argument("--budget", type=seconds, metavar="SECONDS", help="stop after this long; a rerun goes on")
     sub.add_argument("--out", type=path, metavar="DIR", help="fill this folder, not the local cache")
 
@@ -41,7 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("folders", nargs="*", type=path, metavar="DIR", help="folders that `fill --out` wrote")
     sub.add_argument("--out", type=path, metavar="DIR", help="add to this folder (default: the local cache)")
     sub.add_argument("--check", action="store_true", help="only verify DIR (default: the shipped evidence)")
-    sub.add_argument("--prune", action="store_true", help="leave stale records out of the result")
+    sub.add_argument("--prune", action="store_true", help="leave out stale records, but for failures that still stand")
 
     command("export", reports.export, "print the fresh records, local, pulled and shipped, as JSON Lines", ops=True)
     command("info", reports.info, "show versions, backends and evidence coverage", device=True)

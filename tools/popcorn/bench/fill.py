@@ -13,14 +13,15 @@ import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from popcorn import Op
-from popcorn.bench import agenda
-from popcorn.bench.crew import Outcome, Team, work
+from popcorn.bench import agenda, stale
 from popcorn.bench.lookup import device_named, ops_named, split_names
 from popcorn.bench.terminal import CommandError, Exit, console, say, show_table
-from popcorn.dispatch.workload import Item, read_workload
+from popcorn.checks.pool import DeviceGroup, Outcome, work
+from popcorn.checks.tasks import Job
 from popcorn.evidence.environment import environment_of
 from popcorn.evidence.record import FAILURES, Record, distinct
 from popcorn.evidence.store import Store, all_stores, local_store
+from popcorn.workload.items import Item, read_workload
 
 STATUSES = ("pass", "fail", "crash", "timeout", "oom", "skip")
 _MOST_FAILURES_SHOWN = 20
@@ -34,18 +35,25 @@ def run(args: argparse.Namespace) -> Exit:
     known = [] if args.force else [store] if args.out else all_stores()
     backends = split_names(args.backend)
     request = (args.limit, known, workload, args.shard, args.untuned)
-    teams = _teams(devices, lambda device: agenda.jobs(ops, backends, device, *request))
+    if args.stale and (args.force or args.limit or args.shard or workload):
+        raise CommandError("--stale chooses its own cases, so it takes no --force, --limit, --shard or --workload")
+    if args.stale:
+        known = [store, *all_stores()] if args.out else known
+        groups = _groups(devices, lambda device: stale.jobs(ops, backends, device, known, args.untuned))
+    else:
+        groups = _groups(devices, lambda device: agenda.jobs(ops, backends, device, *request))
     for problem in dict.fromkeys(problem for each in known for problem in each.problems):
         say(f"warning: {problem}", stderr=True)
-    if not (total := _size(teams)):
-        places = " and ".join(str(environment_of(team.devices[0])) for team in teams)
+    if not (total := _size(groups)):
+        places = " and ".join(str(environment_of(group.devices[0])) for group in groups)
         cases = f"every case of shard {args.shard}" if args.shard else "every case"
-        say(f"Nothing to measure: {cases} has a record on {places}. --force measures again.")
+        done = f"{cases} has a record on {places}. --force measures again."
+        say(f"Nothing to measure: {f'nothing that can run on {places} is stale.' if args.stale else done}")
         return Exit.OK
     journal, interrupted = Journal(store), False
     try:
         with _terminate_as_interrupt():
-            measure(teams, journal, args.modules, args.workers, args.timeout, args.budget or math.inf)
+            measure(groups, journal, args.modules, args.workers, args.timeout, args.budget or math.inf)
     except KeyboardInterrupt:
         interrupted = True
     code = _report(journal, total)
@@ -70,28 +78,28 @@ def devices_named(text: str | None) -> list[torch.device]:
     return list(dict.fromkeys(map(device_named, names))) or [device_named(text)]
 
 
-def _teams(devices: Sequence[torch.device], jobs_for: Callable[[torch.device], list[agenda.Job]]) -> list[Team]:
+def _groups(devices: Sequence[torch.device], jobs_for: Callable[[torch.device], list[Job]]) -> list[DeviceGroup]:
     """Each model of GPU needs records of its own. One that cannot run a named backend is left out."""
     alike = defaultdict(list)
     for device in devices:
         alike[environment_of(device)].append(device)
-    teams: list[Team] = []
+    groups: list[DeviceGroup] = []
     for number, (place, members) in enumerate(alike.items(), 1):
         try:
-            teams.append(Team(members, jobs_for(members[0])))
+            groups.append(DeviceGroup(members, jobs_for(members[0])))
         except CommandError as error:
-            if error.code != Exit.CANNOT_RUN or (number == len(alike) and not teams):
+            if error.code != Exit.CANNOT_RUN or (number == len(alike) and not groups):
                 raise
             say(f"skipped {place.model}: {error}", stderr=True)
-    return teams
+    return groups
 
 
-def _size(teams: Sequence[Team]) -> int:
-    return sum(len(job.tasks) for team in teams for job in team.jobs)
+def _size(groups: Sequence[DeviceGroup]) -> int:
+    return sum(len(job.tasks) for group in groups for job in group.jobs)
 
 
 def measure(
-    teams: Sequence[Team],
+    groups: Sequence[DeviceGroup],
     journal: "Journal",
     modules: Sequence[str],
     workers: int | None,
@@ -100,16 +108,16 @@ def measure(
 ) -> None:
     """`workers` is for each device."""
     _require_writable(journal.store.root)
-    teams = [team for team in teams if team.jobs]
-    sharing = sum(len(team.devices) for team in teams)
-    staffed = [(team, _staff(team, workers, sharing)) for team in teams]
-    for team, sizes in staffed:
-        place, used = environment_of(team.devices[0]), sum(map(bool, sizes))
-        crew = f"{sum(sizes)} workers" + (f" on {used} devices" if used > 1 else "")
-        say(f"Measuring {_size([team])} cases on {place}, with {crew}, into {journal.store.root}")
-    outcomes = work(staffed, modules, timeout, budget)
+    groups = [group for group in groups if group.jobs]
+    sharing = sum(len(group.devices) for group in groups)
+    sized = [(group, _workers_for(group, workers, sharing)) for group in groups]
+    for group, sizes in sized:
+        place, used = environment_of(group.devices[0]), sum(map(bool, sizes))
+        workers_text = f"{sum(sizes)} workers" + (f" on {used} devices" if used > 1 else "")
+        say(f"Measuring {_size([group])} cases on {place}, with {workers_text}, into {journal.store.root}")
+    outcomes = work(sized, modules, timeout, budget)
     try:
-        with contextlib.closing(outcomes), _progress(_size(teams)) as advance:
+        with contextlib.closing(outcomes), _progress(_size(groups)) as advance:
             for outcome in outcomes:
                 journal.add(outcome)
                 if outcome.final:
@@ -118,12 +126,12 @@ def measure(
         journal.tidy()
 
 
-def _staff(team: Team, workers: int | None, sharing: int) -> list[int]:
+def _workers_for(group: DeviceGroup, workers: int | None, sharing: int) -> list[int]:
     """No device gets more workers than its share of the jobs, or the first would take them all."""
-    shares = [len(team.jobs[place :: len(team.devices)]) for place in range(len(team.devices))]
+    shares = [len(group.jobs[place :: len(group.devices)]) for place in range(len(group.devices))]
     return [
         share and min(share, workers or _default_workers(device, sharing))
-        for device, share in zip(team.devices, shares, strict=True)
+        for device, share in zip(group.devices, shares, strict=True)
     ]
 
 

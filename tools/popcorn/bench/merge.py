@@ -8,6 +8,7 @@ from itertools import combinations
 from pathlib import Path
 
 from popcorn import KERNELS
+from popcorn.bench.stale import outstanding, pruned
 from popcorn.bench.terminal import CommandError, Exit, say, show_table
 from popcorn.evidence.files import write_atomically
 from popcorn.evidence.record import REFERENCE, Record, distinct
@@ -42,7 +43,11 @@ def _shipped() -> Store:
 
 
 def staleness(record: Record) -> str | None:
-    return KERNELS[record.op].subject.staleness(record) if record.op in KERNELS else None
+    return KERNELS[record.op].definition.staleness(record) if record.op in KERNELS else None
+
+
+def _still_stale(op: str, records: Sequence[Record]) -> list[Record]:
+    return outstanding(KERNELS[op], records) if op in KERNELS else []
 
 
 def merge(sources: Sequence[Store], out: Store, prune: bool) -> Exit:
@@ -55,14 +60,14 @@ def merge(sources: Sequence[Store], out: Store, prune: bool) -> Exit:
         raise CommandError("nothing was merged:\n  " + "\n  ".join(problems), Exit.FAILED)
     everything, rows = [], []
     for op, records in found.items():
-        records = [record for record in distinct(records) if not (prune and staleness(record))]
+        records = pruned(KERNELS[op], distinct(records)) if prune and op in KERNELS else distinct(records)
         out.replace(old[op], records)
         if records:
             write_atomically(out.cache_path(op), out.expected_cache(op))
         else:
             out.cache_path(op).unlink(missing_ok=True)
         passes = sum(record.status == "pass" for record in records)
-        stale = sum(staleness(record) is not None for record in records)
+        stale = len(_still_stale(op, records))
         rows.append([op, len(records), passes, len(records) - passes, stale, len({r.environment for r in records})])
         everything += records
     show_table(f"Merged into {out.root}", ["op", "records", "passes", "others", "stale", "environments"], rows)
@@ -94,13 +99,13 @@ def check(store: Store) -> Exit:
         total += len(records)
         if not path.is_file() or path.read_bytes() != store.expected_cache(op):
             problems.append(f"{path} does not match the records: run `popcorn merge {store.root} --out {store.root}`")
-        stale.update((op, record.impl, reason) for record in records if (reason := staleness(record)))
+        stale.update((op, record.impl, str(staleness(record))) for record in _still_stale(op, records))
     for problem in dict.fromkeys([*store.problems, *problems]):
         say(f"error: {problem}", stderr=True)
     if stale:
         rows = [[*key, count] for key, count in sorted(stale.items())]
         show_table("Stale evidence", ["op", "implementation", "why", "records"], rows)
-        say("Measure these again with `popcorn fill`, then drop the old records with `popcorn merge --prune`.")
+        say("Measure these again with `popcorn fill --stale`, then drop the old records with `popcorn merge --prune`.")
     if problems or store.problems:
         return Exit.FAILED
     say(f"The cache in {store.root} matches its {total} records; {stale.total()} are stale.")

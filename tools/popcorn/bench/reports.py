@@ -11,12 +11,13 @@ from typing import Any
 import popcorn
 from popcorn.bench.lookup import device_named, ops_named, split_names, unknown
 from popcorn.bench.merge import staleness
+from popcorn.bench.stale import pruned
 from popcorn.bench.terminal import Exit, say, show_table
-from popcorn.dispatch import backends
 from popcorn.errors import StoreError
 from popcorn.evidence.environment import TRITON_DISTRIBUTIONS, environment_of, installed_version
 from popcorn.evidence.record import FAILURES, REFERENCE, Record, distinct
 from popcorn.evidence.store import Store, all_stores, last_pull, local_root, shipped_store
+from popcorn.implementations import backends
 
 
 def _warn(stores: list[Store]) -> None:
@@ -42,13 +43,14 @@ def export(args: argparse.Namespace) -> Exit:
 
 
 def _fresh(records: list[Record]) -> list[Record]:
-    """Code that is not imported cannot be fingerprinted, so its newest version stands in for it."""
+    """With the failures that still stand. For code that is not imported, its newest version counts as fresh."""
     newest = {record.impl: record.fingerprints for record in sorted(records, key=lambda record: record.created_ns)}
 
     def loaded(record: Record) -> bool:
-        return record.op in popcorn.KERNELS and record.impl in popcorn.KERNELS[record.op].subject.implementations
+        return record.op in popcorn.KERNELS and record.impl in popcorn.KERNELS[record.op].definition.implementations
 
-    return [r for r in records if not staleness(r) and (loaded(r) or r.fingerprints == newest[r.impl])]
+    records = pruned(popcorn.KERNELS[records[0].op], records) if any(map(loaded, records)) else records
+    return [r for r in records if loaded(r) or (not staleness(r) and r.fingerprints == newest[r.impl])]
 
 
 def _strict_json(value: Any) -> Any:
@@ -65,7 +67,7 @@ def list_ops(args: argparse.Namespace) -> Exit:
         [
             op.name,
             f"{op.spec.describe().removeprefix(op.name)}\n{op.spec.formula}",
-            ", ".join(op.subject.implementations),
+            ", ".join(op.definition.implementations),
         ]
         for op in ops_named(args.ops)
     ]
@@ -99,7 +101,9 @@ def info(args: argparse.Namespace) -> Exit:
     counts: Counter[tuple[str, str, str, str]] = Counter()
     for op in ops_named([]):
         for entry in (entry for store in stores for entry in store.entries(op.name)):
-            state = "stale" if op.subject.staleness(entry) else "failed" if entry.status in FAILURES else entry.status
+            state = (
+                "stale" if op.definition.staleness(entry) else "failed" if entry.status in FAILURES else entry.status
+            )
             counts[entry.environment.arch, op.name, entry.impl, state] += 1
     for arch in dict.fromkeys([place.arch, *sorted(key[0] for key in counts)]):
         _coverage(arch, arch == place.arch, {key[1:]: count for key, count in counts.items() if key[0] == arch})

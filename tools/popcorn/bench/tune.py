@@ -11,20 +11,19 @@ from functools import partial
 
 import torch
 
-from popcorn import KERNELS, ArgumentError, DispatchError, Explanation, Record
+from popcorn import KERNELS, ArgumentError, DispatchError, Explanation, Record, notices
 from popcorn.bench import agenda
 from popcorn.bench.arguments import CASE_SECONDS
 from popcorn.bench.terminal import say
+from popcorn.call.settings import settings, trace
+from popcorn.checks.tasks import Task
 from popcorn.declare import samples
 from popcorn.declare.case import Case
-from popcorn.dispatch import notices
-from popcorn.dispatch.implementation import Implementation
-from popcorn.dispatch.objective import Aim
-from popcorn.dispatch.settings import settings
-from popcorn.dispatch.trace import trace
-from popcorn.dispatch.workload import Item
 from popcorn.evidence.record import REFERENCE
 from popcorn.evidence.store import all_stores, local_store
+from popcorn.implementations.implementation import Implementation
+from popcorn.selection.objective import Criteria
+from popcorn.workload.items import Item
 
 
 @dataclass(frozen=True)
@@ -63,33 +62,34 @@ def tune(fn: Callable[[], object], *, budget: float | None = None, workers: int 
     return Tuning(tuple(records), tuple(choices))
 
 
-def _aims(op: str, case: Case) -> list[Aim]:
+def _asked_with(op: str, case: Case) -> list[Criteria]:
     """How eager code has asked for this case."""
-    seen = list(KERNELS[op]._router.chooser.seen.values())
-    return [aim for each, _, aim in seen if each == case and not aim.compiled]
+    seen = list(KERNELS[op]._router.chooser.ranker.seen.values())
+    return [criteria for each, _, criteria in seen if each == case and not criteria.compiled]
 
 
 def _choice(item: Item, device: torch.device) -> Explanation:
     """A case is explained as it was last asked for, since a lean call is ranked apart."""
-    aims = _aims(item.op, item.case)
-    return KERNELS[item.op]._router.chooser.explain(item.case, device, None, aims[-1] if aims else None)
+    asked = _asked_with(item.op, item.case)
+    return KERNELS[item.op]._router.chooser.explain(item.case, device, None, asked[-1] if asked else None)
 
 
 def _could_run(impl: Implementation, op: str, case: Case) -> bool:
     """A lean call never runs the compiled reference, which is the slowest to measure."""
-    return not impl.compiles_reference or {aim.lean for aim in _aims(op, case)} != {True}
+    return not impl.compiles_reference or {criteria.lean for criteria in _asked_with(op, case)} != {True}
 
 
-def _for_a_worker(task: agenda.Task) -> bool:
-    impl = KERNELS[task.op].subject.named(task.impl)
+def _for_a_worker(task: Task) -> bool:
+    impl = KERNELS[task.op].definition.named(task.impl)
     return bool(impl.name == REFERENCE or impl.manifest) and _could_run(impl, task.op, task.planned.case)
 
 
 def _in_workers(items: list[Item], device: torch.device, workers: int | None, deadline: float) -> list[Record]:
     """Workers can import Popcorn's own ops and backends only."""
-    from popcorn.bench import crew, fill
+    from popcorn.bench import fill
+    from popcorn.checks import pool
 
-    ops = [KERNELS[name] for name in dict.fromkeys(item.op for item in items) if KERNELS[name].subject.built_in]
+    ops = [KERNELS[name] for name in dict.fromkeys(item.op for item in items) if KERNELS[name].definition.built_in]
     jobs = agenda.jobs(ops, (), device, None, all_stores(), items)
     for job in jobs:
         job.tasks = list(filter(_for_a_worker, job.tasks))
@@ -98,8 +98,8 @@ def _in_workers(items: list[Item], device: torch.device, workers: int | None, de
         if device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
-        teams = [crew.Team([device], jobs)]
-        fill.measure(teams, journal, (), workers and int(workers), CASE_SECONDS, deadline - time.monotonic())
+        groups = [pool.DeviceGroup([device], jobs)]
+        fill.measure(groups, journal, (), workers and int(workers), CASE_SECONDS, deadline - time.monotonic())
     for problem in journal.problems:
         say(f"warning: {problem}", stderr=True)
     for op in ops:
@@ -111,10 +111,8 @@ def _in_this_process(items: list[Item], device: torch.device, deadline: float) -
     records: list[Record] = []
     for item in items:
         router = KERNELS[item.op]._router
-        for impl in router.examiner.lacking(None, item.case, device, timed=True):
+        for impl in router.checks.lacking(None, item.case, device, timed=True):
             if time.monotonic() < deadline and _could_run(impl, item.op, item.case):
                 arguments = samples.draw(router.spec, item.case, device)
-                records += router.measure(
-                    partial(router.examiner.ensure, impl.name, item.case, arguments, device, True)
-                )
+                records += router.measure(partial(router.checks.ensure, impl.name, item.case, arguments, device, True))
     return records

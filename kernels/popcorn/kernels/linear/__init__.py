@@ -1,1 +1,1 @@
-"""Matrix products, and layers built around one. Each follows autocast, as torch's own do."""
+"""Linear maps, and layers built around one. Each matrix product follows autocast, as torch's own do."""

@@ -1,1 +1,1 @@
-"""Recurrences over a sequence. Each returns its values' dtype, even under autocast, and keeps states in float32."""
+"""Recurrences, and their steps. A recurrence returns its values' dtype, even under autocast, and float32 states."""

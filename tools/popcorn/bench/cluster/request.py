@@ -15,9 +15,10 @@ from popcorn.bench.cli import build_parser
 from popcorn.bench.cluster import slurm
 from popcorn.bench.cluster.shards import MOST_SHARDS
 from popcorn.bench.cluster.submission import FILE, Submission
-from popcorn.bench.lookup import import_modules, split_names
+from popcorn.bench.lookup import split_names
 from popcorn.bench.terminal import CommandError
 from popcorn.evidence.store import local_root
+from popcorn.implementations.user_modules import import_modules
 
 _MINUTES = 120
 _CORES_A_GPU = 8

@@ -35,12 +35,12 @@ class Shard(NamedTuple):
         dealt = 0
         for groups in rounds:
             size = sum(map(len, groups))
-            room = [len(range((seat - dealt) % self.total, size, self.total)) for seat in range(self.total)]
+            room = [len(range((slot - dealt) % self.total, size, self.total)) for slot in range(self.total)]
             dealt += size
             for group in sorted(groups, key=len, reverse=True):
                 while group:
-                    seat = room.index(max(room))
-                    taken, group = group[: room[seat]], group[room[seat] :]
-                    room[seat] -= len(taken)
-                    if seat + 1 == self.number:
+                    slot = room.index(max(room))
+                    taken, group = group[: room[slot]], group[room[slot] :]
+                    room[slot] -= len(taken)
+                    if slot + 1 == self.number:
                         yield from taken

@@ -7,15 +7,16 @@ from typing import Any
 
 import popcorn
 from popcorn import KERNELS, DeclarationError
-from popcorn.bench.explorer.results import Json, Results, Stored, read
-from popcorn.bench.kinds import read_kind
+from popcorn.bench.explorer.results import Json, Results, read
 from popcorn.bench.roofline import DEVICE_RATES, Work, best_seen, work_of
 from popcorn.declare.case import Case
+from popcorn.declare.kinds import read_kind
 from popcorn.declare.plan import Planned, plan
-from popcorn.dispatch.registry import built_in_modules
-from popcorn.dispatch.subject import Subject
 from popcorn.evidence.environment import Environment, default_device, environment_of
+from popcorn.evidence.findings import Stored
 from popcorn.evidence.store import Store
+from popcorn.implementations.catalog import built_in_modules
+from popcorn.implementations.definition import OpDefinition
 
 Key = tuple[str, tuple[tuple[str, int], ...]]
 
@@ -47,21 +48,21 @@ def _device(place: Environment, cases_by_op: list[list[Json]]) -> Json:
 
 
 class _Op:
-    """An op that has records but is not imported has no subject."""
+    """An op that has records but is not imported has no definition."""
 
     def __init__(self, name: str, stores: Sequence[Store]) -> None:
         self._name = name
-        self._subject: Subject | None = KERNELS[name].subject if name in KERNELS else None
-        self.stored = read(name, self._subject, stores)
-        self._note = "" if self._subject else "Not imported, so its records may be stale: pass --import MODULE."
+        self._definition: OpDefinition | None = KERNELS[name].definition if name in KERNELS else None
+        self.stored = read(name, self._definition, stores)
+        self._note = "" if self._definition else "Not imported, so its records may be stale: pass --import MODULE."
         self._plans: dict[str, dict[Key, Planned]] = {}
 
     def describe(self, devices: list[Environment]) -> Json:
         cases = [list(self._cases(place)) for place in devices]
         module = built_in_modules().get(self._name)
         about = {"name": self._name, "family": module.split(".")[-2] if module else "yours", "note": self._note}
-        if self._subject:
-            spec = self._subject.spec
+        if self._definition:
+            spec = self._definition.spec
             about |= {
                 "signature": spec.describe(),
                 "formula": spec.formula,
@@ -70,8 +71,8 @@ class _Op:
         return {**about, "cases": cases}
 
     def _plan(self, device_type: str) -> dict[Key, Planned]:
-        if self._subject and device_type not in self._plans:
-            spec = self._subject.spec
+        if self._definition and device_type not in self._plans:
+            spec = self._definition.spec
             try:
                 items = plan(spec, device_type)
             except DeclarationError as error:
@@ -82,7 +83,7 @@ class _Op:
     def _cases(self, place: Environment) -> Iterator[Json]:
         device_type = "cpu" if place.device == "cpu" else "cuda"
         planned = self._plan(device_type)
-        results = Results(self._subject, self.stored, place, device_type)
+        results = Results(self._definition, self.stored, place, device_type)
         recorded: dict[Key, list[Stored]] = defaultdict(list, {key: [] for key in planned})
         for each in self.stored:
             if each.entry.environment.model == place.model:
@@ -92,7 +93,7 @@ class _Op:
 
     def _case(self, key: Key, usual: str, item: Planned | None, found: list[Stored], results: Results) -> Json:
         kind, dims = read_kind(key[0]), dict(key[1])
-        spec = self._subject.spec if self._subject else None
+        spec = self._definition.spec if self._definition else None
         case = item.case if item else kind.case(spec, dims) if spec else None
         tokens = found[0].entry.size.tokens if found or spec is None else spec.tokens(dims)
         fixed = spec.fixed_dims(dims) if spec else {name: size for name, size in dims.items() if size != tokens}

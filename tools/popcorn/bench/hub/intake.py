@@ -18,9 +18,8 @@ from huggingface_hub.hf_api import RepoFile
 from popcorn.bench.hub import unpacked_size
 from popcorn.bench.hub.remote import Remote
 from popcorn.bench.terminal import CommandError, Exit
-from popcorn.evidence.record import FORMAT_VERSION, Record, Status, distinct
+from popcorn.evidence.record import FORMAT_VERSION, Record, Status, distinct, scrub
 from popcorn.evidence.segments import SCHEMA
-from popcorn.measure.faults import scrub
 
 # For each op, where each of its files in the repository lies on this machine.
 Files = dict[str, dict[str, Path]]
@@ -31,7 +30,7 @@ _UNPACKING_SECONDS = 300
 _LONGEST_TEXT = 2000
 _LARGEST_NUMBER = 2**62
 _MAY_BE_NULL = {"autocast", "first_call_s", "host_us", "host_spread_us", "busy_us", "busy_spread_us"}
-_MAY_BE_NULL |= {"peak_bytes", "held_bytes"}
+_MAY_BE_NULL |= {"peak_bytes", "held_bytes", "repeats"}
 _DTYPES = {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 # `device` and `torch` also make up the name of the file that holds a record.
 _SHAPES = {"impl": r"\w[\w.:-]{0,199}", "device": r"[A-Za-z0-9].{0,99}", "torch": r".{0,99}", "kind": r".*grad"}
@@ -94,7 +93,7 @@ def _read(op: str, name: str, path: Path) -> list[Record]:
             raise ValueError("it has no popcorn.format")
         if int(version) > FORMAT_VERSION:
             raise CommandError(f"{name} has the newer format {int(version)}: upgrade popcorn-dispatch", Exit.FAILED)
-        if not file.schema_arrow.equals(SCHEMA):
+        if not any(map(file.schema_arrow.equals, (SCHEMA, SCHEMA.remove(SCHEMA.get_field_index("repeats"))))):
             raise ValueError("its columns are not a record's")
         batches = file.iter_batches(1024, use_threads=False)
         return [checked(op, row) for batch in batches for row in batch.to_pylist()]

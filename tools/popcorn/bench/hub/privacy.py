@@ -7,9 +7,9 @@ import re
 import socket
 from dataclasses import replace
 
-from popcorn.dispatch.backends import own_manifests
-from popcorn.dispatch.registry import built_in_modules
 from popcorn.evidence.record import REFERENCE, Record
+from popcorn.implementations.backends import own_manifests
+from popcorn.implementations.catalog import built_in_modules
 
 # A `fail` is in the judge's own words. Other reasons go on to quote an exception, or a worker's last line.
 _BEFORE_A_QUOTE = re.compile(r"(the reference raises )?\w+|the worker ended with .*")

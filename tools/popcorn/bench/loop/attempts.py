@@ -19,10 +19,10 @@ from popcorn.bench.loop.history import EXIT_CODES, Attempt, History, basis_of
 from popcorn.bench.loop.sources import Sources
 from popcorn.bench.terminal import CommandError, Exit, say
 from popcorn.declare.plan import plan
-from popcorn.dispatch.workload import read_workload
 from popcorn.evidence.environment import environment_of
 from popcorn.evidence.store import local_store
 from popcorn.evidence.syntax import digest
+from popcorn.workload.items import read_workload
 
 
 def one_op(name: str) -> Op:

@@ -18,10 +18,10 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from popcorn.bench.lookup import import_modules
 from popcorn.bench.loop.groups import ending, process_group
 from popcorn.bench.terminal import CommandError, Exit
 from popcorn.evidence.files import write_atomically
+from popcorn.implementations.user_modules import import_modules
 from popcorn.measure.faults import describe
 
 Answer = TypeVar("Answer")

@@ -13,9 +13,9 @@ import torch
 
 from popcorn import DeclarationError, Op
 from popcorn.bench.loop.sources import RESERVED
+from popcorn.call.chooser import Chooser
 from popcorn.declare.case import Case
-from popcorn.dispatch.implementation import Implementation, Registered
-from popcorn.dispatch.router import Router
+from popcorn.implementations.implementation import Implementation, Registered
 
 DEFAULT_NAME = "loop"
 
@@ -64,7 +64,7 @@ class _Modules:
 
 
 def load(op: Op, saved: Saved) -> Contender:
-    modules, before, stem = _Modules(saved), op.subject.implementations, saved.file.stem
+    modules, before, stem = _Modules(saved), op.definition.implementations, saved.file.stem
     name = stem if stem.isidentifier() and stem not in RESERVED else "_candidate"
     spec = importlib.util.spec_from_file_location(name, saved.file)
     assert spec is not None and spec.loader is not None
@@ -72,9 +72,9 @@ def load(op: Op, saved: Saved) -> Contender:
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)
-            added = [impl for impl in op.subject.implementations.values() if before.get(impl.name) is not impl]
+            added = [impl for impl in op.definition.implementations.values() if before.get(impl.name) is not impl]
         finally:
-            op.subject.implementations = before
+            op.definition.implementations = before
         if len(added) > 1:
             raise DeclarationError(f"{saved.file.name} registers {len(added)} implementations of {op.name}, not one")
         impl = added[0] if added else Registered(op.spec, DEFAULT_NAME, _function(op, module, saved.file), (), ())
@@ -96,8 +96,8 @@ def _function(op: Op, module: ModuleType, file: Path) -> Callable[..., Any]:
 
 def incumbents(op: Op, cases: list[Case], device: torch.device, best: Saved | None) -> list[Contender]:
     """For each case, the best kept so far, or else what dispatch runs."""
-    chooser = Router(op.subject).chooser
-    chosen = [op.subject.named(chooser.explain(case, device, None).backend) for case in cases]
+    chooser = Chooser(op.definition)
+    chosen = [op.definition.named(chooser.explain(case, device, None).backend) for case in cases]
     kept = load(op, best) if best else None
     return [
         kept if kept and not kept.impl.refusals(case, device) else Contender(impl.name, impl)

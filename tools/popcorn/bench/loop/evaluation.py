@@ -18,13 +18,13 @@ from popcorn.bench.loop.decision import LEAST_GAIN, Laps, compare
 from popcorn.bench.loop.history import basis_of
 from popcorn.bench.loop.race import race
 from popcorn.bench.terminal import CommandError
-from popcorn.bench.turns import DeviceLock
+from popcorn.checks.device_lock import DeviceLock
 from popcorn.declare.case import Case
 from popcorn.declare.plan import Planned, check_cases
 from popcorn.declare.samples import draw
-from popcorn.dispatch.implementation import Implementation
 from popcorn.evidence.cost import cost_us
 from popcorn.evidence.record import REFERENCE, Record, Timing
+from popcorn.implementations.implementation import Implementation
 from popcorn.measure.faults import describe, is_out_of_memory
 from popcorn.measure.timer import Step
 
@@ -150,17 +150,19 @@ class _Evaluation:
         raise _Rejected("wrong" if record.status == "fail" else "crashed", f"{record.reason}, at {item.case}")
 
     def _record(self, impl: Implementation, item: Planned, seed: int = 0) -> Record:
-        subject, case = self._op.subject, item.case
+        definition, case = self._op.definition, item.case
         try:
-            return subject.check(impl, case, draw(subject.spec, case, self._device, seed), self._device, item.thorough)
+            return definition.check(
+                impl, case, draw(definition.spec, case, self._device, seed), self._device, item.thorough
+            )
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            return subject.record(impl, case, self._device, "oom", describe(error))
+            return definition.record(impl, case, self._device, "oom", describe(error))
 
     def _reference_runs_out(self, item: Planned) -> bool:
         gc.collect()
-        return self._record(self._op.subject.named(REFERENCE), item).status == "oom"
+        return self._record(self._op.definition.named(REFERENCE), item).status == "oom"
 
     def _print_traceback(self, impl: Implementation, case: Case) -> None:
         """A record holds one line of an error, and a compiler's message needs many."""
@@ -194,12 +196,12 @@ class _Evaluation:
 
     def _baseline(self, case: Case) -> Record:
         """Dispatch ranks a timing only beside the reference's."""
-        subject = self._op.subject
+        definition = self._op.definition
         self._announce(f"timing the reference at {case}", False)
-        record = self._record(subject.named(REFERENCE), Planned(case, 0))
+        record = self._record(definition.named(REFERENCE), Planned(case, 0))
         if record.status != "pass":
             return record
-        return subject.time(record, draw(subject.spec, case, self._device), self._device)
+        return definition.time(record, draw(definition.spec, case, self._device), self._device)
 
 
 def _summary(laps: Laps) -> dict[str, Any]:

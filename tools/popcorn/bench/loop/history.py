@@ -47,7 +47,7 @@ class Attempt:
 
 
 def basis_of(op: Op) -> str:
-    return f"{op.subject.reference_fingerprint}-{JUDGE_VERSION}"
+    return f"{op.definition.reference_fingerprint}-{JUDGE_VERSION}"
 
 
 def root() -> Path:

@@ -42,8 +42,8 @@ class _Order(NamedTuple):
 def run(args: argparse.Namespace) -> int:
     loop = Loop(args)
     op, cases = loop.op, [each.case for each in loop.timed]
-    if args.backend is not None and args.backend not in op.subject.implementations:
-        raise unknown("backend", args.backend, op.subject.implementations)
+    if args.backend is not None and args.backend not in op.definition.implementations:
+        raise unknown("backend", args.backend, op.definition.implementations)
     case = cases[0] if args.workload else max(cases, key=lambda c: (bool(c.grad), sum(op.spec.element_counts(c))))
     with tempfile.TemporaryDirectory(prefix="popcorn-loop-") as name:
         folder, candidate = Path(name), None
@@ -77,7 +77,7 @@ def _in_step(order: _Order, observe: Callable[[Step], Any], announce: Announce) 
     if order.candidate:
         side = load(op, order.candidate)
     elif order.backend:
-        side = Contender(order.backend, op.subject.named(order.backend))
+        side = Contender(order.backend, op.definition.named(order.backend))
     else:
         (side,) = incumbents(op, [case], device, order.best)
     if refusals := side.impl.refusals(case, device):

@@ -9,7 +9,7 @@ from popcorn.bench.loop.attempts import one_op
 from popcorn.bench.loop.contenders import DEFAULT_NAME
 from popcorn.bench.loop.sources import RESERVED, Sources
 from popcorn.bench.terminal import CommandError, Exit, say
-from popcorn.dispatch import backends
+from popcorn.implementations import backends
 
 _FIRST_PARTY = "popcorn"
 _FROM_REFERENCE = """\
@@ -27,7 +27,7 @@ _REGISTRATION = """
 import popcorn
 
 _op = popcorn.KERNELS["{op}"]
-_op.register("{name}", limits=_op.subject.named("{backend}").limits)({function})
+_op.register("{name}", limits=_op.definition.named("{backend}").limits)({function})
 """
 
 

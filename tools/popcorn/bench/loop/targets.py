@@ -2,7 +2,7 @@
 
 import argparse
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from popcorn import KERNELS, Op
@@ -11,17 +11,17 @@ from popcorn.bench.lookup import ops_named, split_names
 from popcorn.bench.loop.report import print_json
 from popcorn.bench.terminal import CommandError, Exit, duration, say, show_table
 from popcorn.declare.case import Case
-from popcorn.declare.options import Choice, Switch
-from popcorn.declare.plan import usual_case
+from popcorn.declare.kinds import read_kind
 from popcorn.declare.spec import OpSpec
-from popcorn.dispatch.ledger import Evidence
-from popcorn.dispatch.selection import Call, recorded_failure
-from popcorn.dispatch.workload import Item, read_workload
+from popcorn.evidence.admission import admit
 from popcorn.evidence.cache import Entry
 from popcorn.evidence.cost import cost_us, scaled
 from popcorn.evidence.environment import default_device, environment_of
+from popcorn.evidence.index import Entries, entries_in
+from popcorn.evidence.position import Position
 from popcorn.evidence.record import Timing
 from popcorn.evidence.store import all_stores
+from popcorn.workload.items import Item, read_workload
 
 
 class _Point(NamedTuple):
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> Exit:
     names = {item.op for item in workload} if workload else names
     stored = _entries(names)
     model = _model(stored, args.on)
-    points = {name: _fastest(KERNELS[name], entries) for name, entries in stored.get(model or "", {}).items()}
+    points = {name: _fastest(KERNELS[name], entries, model) for name, entries in stored.items()}
     seen = ((each.work, each.timing.busy_us or each.timing.host_us) for found in points.values() for each in found)
     rates = roofline.DEVICE_RATES.get(model or "") or roofline.best_seen(seen)
     gaps = {name: _gaps(KERNELS[name].spec, found, rates, workload) for name, found in points.items() if rates}
@@ -89,21 +89,18 @@ def run(args: argparse.Namespace) -> Exit:
     return Exit.OK
 
 
-def _entries(names: set[str]) -> dict[str, dict[str, list[Entry]]]:
-    """By device model and op, local ones first. No op is loaded for this."""
-    found: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
-    for store in all_stores():
-        for name in sorted(names.intersection(store.ops())):
-            for entry in store.entries(name):
-                found[entry.environment.model][name].append(entry)
-        for problem in store.problems:
-            say(f"warning: {problem}", stderr=True)
+def _entries(names: set[str]) -> dict[str, Entries]:
+    """By op, local ones first. No op is loaded for this."""
+    stores = all_stores()
+    found = {name: entries for name in sorted(names) if (entries := entries_in(stores, name))}
+    for problem in (problem for store in stores for problem in store.problems):
+        say(f"warning: {problem}", stderr=True)
     return found
 
 
-def _model(stored: dict[str, dict[str, list[Entry]]], asked: str | None) -> str | None:
+def _model(stored: dict[str, Entries], asked: str | None) -> str | None:
     """This machine's GPU if it has records. Otherwise the device that has the most, and a GPU before a CPU."""
-    counts = Counter(e.environment for ops in stored.values() for entries in ops.values() for e in entries if e.timing)
+    counts = Counter(entry.environment for entries in stored.values() for entry, _ in entries if entry.timing)
     places = [each for each in counts if asked is None or asked.lower() in f"{each.device} {each.model}".lower()]
     if asked is not None and not places:
         models = ", ".join(sorted({each.model for each in counts})) or "no device"
@@ -113,42 +110,26 @@ def _model(stored: dict[str, dict[str, list[Entry]]], asked: str | None) -> str 
     return places[0].model if places else None
 
 
-def _fastest(op: Op, entries: Iterable[Entry]) -> list[_Point]:
-    """Of those that dispatch could run: a stale timing, or one that a failure or a caution blocks, sets no pace."""
-    evidence = defaultdict(list)
+def _fastest(op: Op, entries: Entries, model: str | None) -> list[_Point]:
+    """Of those that dispatch could run: a stale timing, or one that is not admitted, sets no pace."""
+    evidence_of = op.definition.evidence_from(entries)
     by_case: dict[tuple[str, str], dict[str, tuple[Entry, Timing]]] = defaultdict(dict)
-    for entry in entries:
-        if entry.impl in op.subject.implementations and op.subject.staleness(entry) is None:
-            evidence[entry.impl].append(Evidence(entry, 0, "local", None))
-            if entry.timing:
-                by_case[entry.kind, str(entry.dims)].setdefault(entry.impl, (entry, entry.timing))
+    for entry, _ in entries:
+        known = entry.environment.model == model and entry.impl in op.definition.implementations
+        if known and entry.timing and op.definition.staleness(entry) is None:
+            by_case[entry.kind, str(entry.dims)].setdefault(entry.impl, (entry, entry.timing))
     points = []
     for rivals in by_case.values():
-        ranked = sorted(rivals.values(), key=lambda pair: _cost(*pair))
-        call = Call(op.spec, _case(op.spec, ranked[0][0]))
-        unfailed = (pair for pair in ranked if not recorded_failure(call, evidence[pair[0].impl]))
-        if best := next((pair for pair in unfailed if not op.subject.named(pair[0].impl).caution(call.case)), None):
-            points.append(_Point(*best, call.case, roofline.work_of(op.spec, call.case)))
+        for entry, timing in sorted(rivals.values(), key=lambda pair: _cost(*pair)):
+            case = read_kind(entry.kind).case(op.spec, entry.dims)
+            if case and not admit(evidence_of(entry.impl), case, entry.environment).objection:
+                points.append(_Point(entry, timing, case, roofline.work_of(op.spec, case)))
+                break
     return points
 
 
 def _cost(entry: Entry, timing: Timing) -> float:
     return cost_us(timing, entry.size.tokens, entry.grad)
-
-
-def _case(spec: OpSpec, entry: Entry) -> Case:
-    """The cache holds a case's kind, which says all that bears on its work."""
-    words = entry.kind.split()
-    pairs = dict(word.split(":", 1) for word in words if ":" in word)
-    dtypes = {param.name: pairs[param.name] for param in spec.tensors if param.name in pairs}
-    changes: dict[str, object] = {param.name: param.name in dtypes for param in spec.tensors}
-    for option in spec.options:
-        if isinstance(role := option.role, Switch):
-            changes[option.name] = role.on if f"{option.name}=on" in words else role.off
-        elif isinstance(role, Choice):
-            changes.update((option.name, each) for each in role.values if f" {option.name}={each!r} " in entry.kind)
-    usual = usual_case(spec, dict.fromkeys(spec.dims, 1) | entry.dims, "float32", entry.grad, changes)
-    return usual._replace(dims=entry.dims, dtypes=dtypes)
 
 
 def _gaps(spec: OpSpec, points: list[_Point], rates: roofline.Rates, workload: Sequence[Item] | None) -> list[_Gap]:
@@ -162,7 +143,7 @@ def _gaps(spec: OpSpec, points: list[_Point], rates: roofline.Rates, workload: S
 
 def _estimate(spec: OpSpec, item: Item, points: list[_Point], rates: roofline.Rates) -> _Gap:
     """A case that was never timed is taken to be as far from its floor as the nearest that was."""
-    call, grad = Call(spec, item.case), bool(item.case.grad)
+    call, grad = Position(spec, item.case), bool(item.case.grad)
     near = min(points, key=lambda p: (p.entry.grad != grad, call.distance(p.entry) + (p.entry.kind != call.kind)))
     floor = rates.floor_us(roofline.work_of(spec, item.case))
     exact = (near.entry.kind, near.entry.dims) == (call.kind, item.case.dims)

@@ -15,7 +15,7 @@ def _new(args: argparse.Namespace) -> Exit:
 def add_commands(command: Commands) -> None:
     kind = Commands(command("new", _new, "start an op or a backend in a checkout of Popcorn"))
     op = kind("op", _new, "write a working op and its test, for you to change")
-    op.add_argument("--family", default="other", help="a folder of kernels/popcorn/kernels (default: %(default)s)")
+    op.add_argument("--family", default="activation", help="a folder of kernels/popcorn/kernels (default: %(default)s)")
     backend = kind("backend", _new, "write a working backend with its lock file and test, and add it to the build")
     for name, sub in (("op", op), ("backend", backend)):
         sub.set_defaults(kind=name)

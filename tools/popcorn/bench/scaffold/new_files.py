@@ -62,6 +62,7 @@ def _op(root: Path, name: str, family: str) -> NewFiles:
     if re.fullmatch(r"test_.*|.*_test|conftest", name):
         raise CommandError(f"pytest would take {name}.py for a file of its own: choose another name")
     families = sorted(file.parent.name for file in (root / _KERNELS).glob("[!_]*/__init__.py"))
+    family = "activation" if family == "other" else family  # The released default.
     if family not in families:
         raise unknown("family", family, families)
     if name in families:

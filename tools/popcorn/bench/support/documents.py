@@ -8,9 +8,9 @@ from pathlib import Path
 from popcorn import KERNELS
 from popcorn.bench.support.matrix import Matrix, build
 from popcorn.bench.terminal import CommandError, Exit, say, show_table
-from popcorn.dispatch.registry import built_in_modules
 from popcorn.evidence.files import write_atomically
 from popcorn.evidence.store import shipped_store
+from popcorn.implementations.catalog import built_in_modules
 
 Table = tuple[list[str], list[list[str]]]
 
@@ -19,9 +19,9 @@ NO_ADAPTER = "-"
 _KEY: Table = (
     ["Cell", "Meaning"],
     [
-        ["pass", "a check with every hazard passed, forward and backward"],
+        ["pass", "a check with every hazard passed, forward and backward, and dispatch admits its case"],
         ["forward only", "such a check passed, but none with a backward"],
-        ["fail", "cases failed and no such check passed, or the op's contract was broken"],
+        ["fail", "cases failed, and dispatch admits none"],
         ["(2 of 90 failed)", "dispatch avoids the calls nearest to those: see [known issues](known-issues.md)"],
         ["unmeasured", "there is an adapter but no fresh verdict, so dispatch does not choose it until `fill` has run"],
         [NO_ADAPTER, "no adapter"],

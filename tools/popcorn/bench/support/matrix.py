@@ -1,15 +1,17 @@
-"""What the own_manifests offer and the fresh GPU records prove, op by backend."""
+"""What the manifests offer and the GPU records admit, op by backend."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from popcorn import Op
-from popcorn.bench.kinds import read_kind
-from popcorn.dispatch.backends import own_manifests
-from popcorn.evidence.cache import Entry
-from popcorn.evidence.record import FAILURES
+from popcorn.declare.kinds import read_kind
+from popcorn.evidence.admission import admit
+from popcorn.evidence.findings import Evidence
+from popcorn.evidence.index import entries_in
 from popcorn.evidence.store import Store
+from popcorn.implementations.backends import own_manifests
 
 
 class Cell(NamedTuple):
@@ -47,35 +49,33 @@ class Matrix:
 def build(ops: Sequence[Op], store: Store) -> Matrix:
     rows, ever_run, devices = {}, set(), set()
     for op in ops:
-        on_gpus = [entry for entry in store.entries(op.name) if entry.environment.device != "cpu"]
-        ever_run |= {entry.impl.partition(":")[0] for entry in on_gpus}
-        fresh = [entry for entry in on_gpus if op.subject.staleness(entry) is None]
-        devices |= {entry.environment.model for entry in fresh}
-        owners = {
-            name: impl.backend for name, impl in op.subject.implementations.items() if impl.backend in own_manifests()
-        }
-        rows[op.name] = {
-            backend: _cell([entry for entry in fresh if owners.get(entry.impl) == backend])
-            for backend in owners.values()
-        }
+        on_gpus = [
+            (entry, origin) for entry, origin in entries_in([store], op.name) if entry.environment.device != "cpu"
+        ]
+        ever_run |= {entry.impl.partition(":")[0] for entry, _ in on_gpus}
+        devices |= {entry.environment.model for entry, _ in on_gpus if op.definition.staleness(entry) is None}
+        evidence_of, by_backend = op.definition.evidence_from(on_gpus), defaultdict(list)
+        for impl in op.definition.implementations.values():
+            if impl.backend in own_manifests():
+                by_backend[impl.backend].append(evidence_of(impl.name))
+        rows[op.name] = {backend: _cell(evidence) for backend, evidence in by_backend.items()}
     generic = {name for name, manifest in own_manifests().items() if manifest.any_op}
     never_run = own_manifests().keys() - ever_run
     backends = sorted(own_manifests(), key=lambda name: (name in never_run, name in generic, name))
     return Matrix(rows, backends, generic, never_run, sorted(devices))
 
 
-def _cell(entries: list[Entry]) -> Cell:
-    """As in dispatch, a pass counts only if the hazards were tried, and not after a breach on its architecture."""
-    breached = {(entry.impl, entry.environment.arch) for entry in entries if entry.breach}
-    proofs = [
-        read_kind(entry.kind)
-        for entry in entries
-        if entry.status == "pass" and entry.thorough and (entry.impl, entry.environment.arch) not in breached
-    ]
-    return Cell(
-        passes=bool(proofs),
-        backward=any(kind.grad for kind in proofs),
-        backward_in_bf16=any(kind.grad and kind.dtype == "bf16" for kind in proofs),
-        failed=sum(entry.status in FAILURES for entry in entries),
-        tried=sum(entry.status in ("pass", *FAILURES) for entry in entries),
-    )
+def _cell(adapters: list[Evidence]) -> Cell:
+    """A pass counts if dispatch admits its case."""
+    admitted, failed, passed = [], 0, 0
+    for evidence in adapters:
+        for place in {each.entry.environment.arch: each.entry.environment for each in evidence.stored}.values():
+            found = evidence.on(place)
+            passes = [each.entry for of_kind in found.passes.values() for each in of_kind]
+            failed, passed = failed + len(found.failures), passed + len({(e.kind, str(e.dims)) for e in passes})
+            for entry in passes:
+                case = (kind := read_kind(entry.kind)).case(evidence.spec, entry.dims)
+                if entry.thorough and case and not admit(evidence, case, place).objection:
+                    admitted.append(kind)
+    backward = [kind for kind in admitted if kind.grad]
+    return Cell(bool(admitted), bool(backward), any(kind.dtype == "bf16" for kind in backward), failed, failed + passed)

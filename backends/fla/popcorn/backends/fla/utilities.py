@@ -12,7 +12,7 @@ from fla.ops.common.gate import chunk_gate_cumsum_bwd, chunk_gate_cumsum_fwd
 from fla.ops.kda.gate import fused_kda_gate
 from popcorn.backends.fla.prepared import prepared, real
 from popcorn.kernels._adapting import needs_grad
-from popcorn.kernels.other._sequences import from_chunks, in_chunks
+from popcorn.kernels.sequence._sequences import from_chunks, in_chunks
 
 
 class _RunningSum(torch.autograd.Function):

@@ -6,8 +6,8 @@ import torch
 
 from popcorn.declare.case import Case
 from popcorn.declare.manifest import FORWARD_ONLY, Adapter, Caution, Limit, at_most, same_dtype
-from popcorn.dispatch.backends import library_version, supports
 from popcorn.evidence.environment import TRITON_DISTRIBUTIONS
+from popcorn.implementations.backends import library_version, supports
 
 
 @functools.cache

@@ -1,0 +1,114 @@
+"""Generates an op's `__call__` for its own signature, so that a warm call is one key and one lookup."""
+
+import inspect
+import linecache
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from popcorn import torch_private
+from popcorn.call import recompute
+from popcorn.call.router import Router
+from popcorn.call.settings import settings
+from popcorn.declare.options import Choice, Switch
+from popcorn.declare.spec import OpSpec, OptionParam, TensorParam
+
+_TEMPLATE = """\
+def __call__(_self, {parameters}):{tupled}
+    if _is_compiling():
+        return _router.traced({named}, backend)
+    if _now() > _router.next_look:
+        _router.look()
+    try:
+        _key = (
+            {key},
+            backend, validate, bench, _scope(), _objective(), _grad_enabled(), _deterministic(), {autocast}
+            _transformed() or _jit_tracing() or {dual_level},
+        )
+        _run = _lookup(_key)
+    except (_AttributeError, _TypeError, _ValueError, _RuntimeError):
+        _key = _run = None
+    if _saving_hooks(True) and (_region := _checkpoint_region()):
+        return _router.checkpointed(_region, _key, _run, {named}, backend, validate, bench)
+    if _run is None:
+        return _router.miss(_key, {named}, backend, validate, bench)[0]
+    try:
+        return _run({passed})
+    except _Exception as _error:
+        return _router.recover(_error, _run, {named}, backend)[0]
+"""
+_TUPLED = """
+    if _isinstance({name}, _list):
+        {name} = _tuple({name})"""
+
+
+def _autocast_state() -> tuple[Any, ...]:
+    cuda = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    return cuda, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+
+
+def _tensor_key(param: TensorParam) -> str:
+    facts = ", ".join(f"{param.name}.{fact}" for fact in ("shape", "dtype", "device", "requires_grad", "__class__"))
+    return f"{param.name} is None or ({facts})" if param.optional else facts
+
+
+def _option_key(option: OptionParam) -> str:
+    """A free number adds only whether it is legal, so that a schedule of values shares one decision."""
+    name, role = option.name, option.role
+    if isinstance(role, Choice):
+        return name
+    legal = f"{role.low!r} <= {name} <= {role.high!r}"
+    if option.integer:
+        legal = f"({name}.__class__, {legal})"
+    if not isinstance(role, Switch):
+        return legal
+    return f"(None if {name} is None else {legal})" if role.off is None else f"{name} == {role.off!r}, {legal}"
+
+
+def generate_call(spec: OpSpec, router: Router) -> Callable[..., Any]:
+    namespace: dict[str, Any] = {
+        "_router": router,
+        "_lookup": router.decisions.get,
+        "_scope": router.scope.stack.get,
+        "_objective": settings.block_objective.get,
+        "_saving_hooks": torch_private.saving_hooks,
+        "_checkpoint_region": recompute.current_region,
+        "_now": time.monotonic,
+        "_is_compiling": torch.compiler.is_dynamo_compiling,
+        "_grad_enabled": torch.is_grad_enabled,
+        "_any_autocast": torch_private.any_autocast,
+        "_deterministic": torch_private.deterministic,
+        "_autocast_state": _autocast_state,
+        "_transformed": torch_private.functorch_active,
+        "_jit_tracing": torch_private.jit_tracing,
+        "_forward_ad": forward_ad,
+        **{f"_{builtin.__name__}": builtin for builtin in (isinstance, list, tuple)},
+        **{f"_{error.__name__}": error for error in (AttributeError, TypeError, ValueError, RuntimeError, Exception)},
+    }
+    parameters, passed, starred = [], [], False
+    for name, parameter in spec.signature.parameters.items():
+        by_name = parameter.kind is parameter.KEYWORD_ONLY
+        if by_name and not starred:
+            parameters.append("*")
+            starred = True
+        namespace[f"_default_{name}"] = parameter.default
+        parameters.append(name if parameter.default is inspect.Parameter.empty else f"{name}=_default_{name}")
+        passed.append(f"{name}={name}" if by_name else name)
+    source = _TEMPLATE.format(
+        parameters=", ".join([*parameters, *([] if starred else ["*"]), "backend=None, validate=False, bench=False"]),
+        tupled="".join(_TUPLED.format(name=option.name) for option in spec.options if option.sequence),
+        named="{" + ", ".join(f"{name!r}: {name}" for name in spec.signature.parameters) + "}",
+        key=", ".join([*map(_tensor_key, spec.tensors), *map(_option_key, spec.options)]),
+        autocast="_any_autocast() and _autocast_state()," if spec.follows_autocast else "",
+        passed=", ".join(passed),
+        dual_level=torch_private.DUAL_LEVEL_SOURCE,
+    )
+    filename = f"<popcorn entry of {spec.name}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    exec(compile(source, filename, "exec"), namespace)
+    call: Callable[..., Any] = namespace["__call__"]
+    call.__qualname__ = spec.name
+    return call

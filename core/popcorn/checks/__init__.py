@@ -1,0 +1,1 @@
+"""Measuring on a caller's behalf, in this process or in workers."""

@@ -1,0 +1,1 @@
+"""The call as torch.compile and torch.export see it."""

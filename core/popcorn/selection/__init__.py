@@ -1,0 +1,1 @@
+"""From a case and its evidence to a ranking with reasons."""

@@ -1,0 +1,144 @@
+"""Ranks an op's implementations for one call, from evidence alone."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from popcorn.evidence.admission import admit
+from popcorn.evidence.cost import cost_us, scaled
+from popcorn.evidence.environment import environment_of
+from popcorn.evidence.findings import Finding, Findings
+from popcorn.evidence.index import Lookup
+from popcorn.evidence.position import Position
+from popcorn.evidence.record import REFERENCE, Timing
+from popcorn.implementations.implementation import Implementation
+from popcorn.selection.objective import Criteria
+
+MEMORY_TIE = 1.01
+# A backward in Python varies far more on the host than torch's own, so a narrow win on host time is not trusted.
+PYTHON_BACKWARD_MARGIN = 1.25
+FURTHEST_SCALING = 4.0
+OTHER_ENVIRONMENT, OTHER_OPTION, OTHER_PRECISION, OTHER_CODE = 0.25, 0.3, 1.0, 1.0
+# Stands for a reference that could not be timed because it did not fit: anything that does fit beats it.
+_OUT_OF_MEMORY = Timing(1e12, 0.0, peak_bytes=2**50)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """`cost` and `memory` are multiples of the reference's. A candidate with an `objection` is out.
+
+    `expected` is its timing for this call, and `unit_us` the reference's cost beside that.
+    """
+
+    impl: Implementation
+    objection: str = ""
+    unmeasured: bool = False
+    admitted_by: Finding | None = None
+    timed_by: Finding | None = None
+    cost: float = math.inf
+    memory: float = 1.0
+    failed: bool = False
+    expected: Timing | None = None
+    unit_us: float = 1.0
+
+
+def _kind_gap(kind: str, other: str) -> float:
+    """Timings may be borrowed from other dtypes and options. Passes never are."""
+    if kind == other:
+        return 0.0
+    mine, theirs = kind.split(), other.split()
+    precision = mine[0].endswith("16") != theirs[0].endswith("16")
+    return OTHER_OPTION * len(set(mine) ^ set(theirs)) + OTHER_PRECISION * precision
+
+
+def _nearest_timing(call: Position, found: Findings) -> Finding | None:
+    def gap(each: Finding) -> tuple[float, bool]:
+        borrowed = _kind_gap(call.kind, each.entry.kind) + OTHER_ENVIRONMENT * each.remoteness
+        return call.distance(each.entry) + borrowed + OTHER_CODE * bool(each.stale), each.shipped
+
+    return min((each for each in found.timed if each.entry.grad == bool(call.case.grad)), key=gap, default=None)
+
+
+def _expected(call: Position, evidence: Finding, scaling: float) -> tuple[Timing, float]:
+    """The timing, and its cost."""
+    assert evidence.steady is not None
+    timing = scaled(evidence.steady, scaling)
+    if (
+        evidence.entry.grad
+        and evidence.entry.impl != REFERENCE
+        and evidence.steady.busy_us not in (None, timing.host_us)
+    ):
+        timing = timing._replace(host_us=timing.host_us * PYTHON_BACKWARD_MARGIN)
+    return timing, max(cost_us(timing, call.size.tokens, evidence.entry.grad), 1e-9)
+
+
+def _footprint(timing: Timing) -> int:
+    """What a layer holds for its backward is still there while every later layer peaks, so it counts again."""
+    return 1 + (timing.peak_bytes or 0) + (timing.held_bytes or 0)
+
+
+def _scaling(call: Position, timed: Finding) -> float:
+    return min(max(call.size.elements / max(timed.entry.size.elements, 1), 1 / FURTHEST_SCALING), FURTHEST_SCALING)
+
+
+def _against_reference(call: Position, candidate: Candidate, timed: Finding, baseline: Findings) -> Candidate:
+    """Both are taken where the candidate was timed, so that candidates timed at different sizes compare fairly."""
+
+    def gap(each: Finding) -> tuple[bool, float, bool, bool]:
+        apart = call.between(each.entry, timed.entry) + _kind_gap(each.entry.kind, timed.entry.kind)
+        return each.entry.environment != timed.entry.environment, apart, bool(each.stale), each.shipped != timed.shipped
+
+    beside = [each for each in baseline.timed if each.entry.grad == timed.entry.grad]
+    scaling = _scaling(call, timed)
+    timing, cost = _expected(call, timed, scaling)
+    if beside:
+        reference = min(beside, key=gap)
+        scaling *= max(timed.entry.size.elements, 1) / max(reference.entry.size.elements, 1)
+        its_timing, unit = _expected(call, reference, scaling)
+    elif baseline.out_of_memory:
+        its_timing, unit = _OUT_OF_MEMORY, _OUT_OF_MEMORY.host_us
+    else:
+        return replace(candidate, objection="passed, but the reference is not timed", unmeasured=True)
+    weighed = None not in (timing.peak_bytes, its_timing.peak_bytes)
+    memory = _footprint(timing) / _footprint(its_timing) if weighed else 1.0
+    return replace(candidate, timed_by=timed, cost=cost / unit, memory=memory, expected=timing, unit_us=unit)
+
+
+def assess(
+    evidence_of: Lookup, impl: Implementation, call: Position, device: torch.device, deterministic: bool
+) -> Candidate:
+    """Leaves out the implementation's limits and cautions, which may depend on the exact length."""
+    place = environment_of(device)
+    baseline = evidence_of(REFERENCE).on(place)
+    if impl.name == REFERENCE:
+        timed = _nearest_timing(call, baseline)
+        timing, unit = _expected(call, timed, _scaling(call, timed)) if timed else (None, 1.0)
+        return Candidate(impl, timed_by=timed, cost=1.0, expected=timing, unit_us=unit)
+    if refusal := impl.machine_refusal(device):
+        return Candidate(impl, refusal.reason)
+    if reason := impl.withheld():
+        return Candidate(impl, reason)
+    evidence = evidence_of(impl.name)
+    admission = admit(evidence, call.case, place, deterministic)
+    if admission.proof is None:
+        return Candidate(impl, admission.objection, admission.unmeasured, failed=bool(admission.failure))
+    candidate = Candidate(impl, admitted_by=admission.proof)
+    if (timed := _nearest_timing(call, evidence.on(place))) is None:
+        return replace(candidate, objection="passed, but is not timed", unmeasured=True)
+    return _against_reference(call, candidate, timed, baseline)
+
+
+def ranked(candidates: list[Candidate], criteria: Criteria) -> list[Candidate]:
+    """The candidates that are in, best first. Memory decides only among those that the objective finds fast enough."""
+    left = sorted((each for each in candidates if not each.objection), key=lambda each: each.cost)
+    if criteria.lean:
+        left = [each for each in left if not each.impl.compiles_reference]
+    last = [each for each in left if each.cost == math.inf or (criteria.lean and each.impl.name == REFERENCE)]
+    left, order = [each for each in left if each not in last], []
+    while left:
+        allowed = [each for each in left if each.cost / max(left[0].cost, 1e-30) <= criteria.objective.slowdown]
+        least = min(each.memory for each in allowed)
+        order.append(next(each for each in allowed if each.memory <= MEMORY_TIE * least))
+        left.remove(order[-1])
+    return order + last

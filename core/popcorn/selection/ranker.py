@@ -1,0 +1,172 @@
+"""Turns a case into a ranking, and remembers rankings for nearby lengths."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from popcorn.declare.case import Case
+from popcorn.declare.spec import HUGE
+from popcorn.evidence.environment import environment_of
+from popcorn.evidence.index import Lookup
+from popcorn.evidence.position import Position
+from popcorn.evidence.record import REFERENCE
+from popcorn.implementations.backends import Refusal
+from popcorn.implementations.definition import OpDefinition
+from popcorn.implementations.implementation import Implementation
+from popcorn.selection.candidates import Candidate, assess, ranked
+from popcorn.selection.compiled_cost import for_compiled_code
+from popcorn.selection.explanation import Explanation, caveats
+from popcorn.selection.objective import Criteria
+
+BUCKETS_PER_DOUBLING = 4
+MOST_RANKINGS = 2048
+
+
+class Doubt(NamedTuple):
+    topic: str
+    message: str
+
+
+class Ranker:
+    def __init__(self, definition: OpDefinition, evidence_of: Lookup) -> None:
+        self._definition, self._evidence_of = definition, evidence_of
+        self._flat = not set(definition.spec.widths).isdisjoint(definition.spec.lengths)
+        self.blocked: dict[tuple[str, str], str] = {}
+        # What `freeze` asks again.
+        self.seen: dict[Any, tuple[Case, torch.device, Criteria]] = {}
+        self.forget()
+
+    def forget(self) -> None:
+        self._rankings: dict[Any, tuple[list[Candidate], list[Candidate]]] = {}
+        self._measured: dict[torch.device, set[tuple[int, ...]]] = {}
+
+    def order(self, case: Case, device: torch.device, criteria: Criteria) -> tuple[list[Implementation], bool]:
+        """What to try, best first, ending with the reference; and whether this ranking is a new one."""
+        (assessed, best), is_new = self._assessed(case, device, criteria)
+        if any(each.impl.limits and each.impl.objections(case) for each in best):
+            best = ranked(self._with_limits(assessed, case, device), criteria)
+        order = []
+        for each in best:
+            order.append(each.impl)
+            if each.impl.name == REFERENCE:
+                break
+        return order, is_new
+
+    def doubt(self, case: Case, device: torch.device, criteria: Criteria) -> Doubt | None:
+        """Where the ranking rests on no evidence, or on none for this very call."""
+        candidates = self._candidates(case, device, criteria)
+        winner = ranked(candidates, criteria)[0]
+        call = f"{self._definition.spec.name}{case} on {environment_of(device).device}"
+        if self._lacks_evidence(candidates):
+            return Doubt(
+                "no evidence", f"no evidence for {call}, so the torch reference runs; {self._remedy(criteria)}"
+            )
+        if notes := caveats(winner, case):
+            message = f"{call} runs {winner.impl.name}, but {' and '.join(notes)}; {self._remedy(criteria)}"
+            return Doubt("borrowed evidence", message)
+        return None
+
+    def is_unmeasured(self, case: Case, device: torch.device, criteria: Criteria) -> bool:
+        return self._lacks_evidence(self._assessed(case, device, criteria)[0][0])
+
+    def explain(
+        self, case: Case, device: torch.device, criteria: Criteria, imposed: str | None = None, why: str = ""
+    ) -> Explanation:
+        """`imposed` runs whatever the ranking says."""
+        spec, candidates = self._definition.spec, self._candidates(case, device, criteria)
+        best, notes = ranked(candidates, criteria), [why]
+        if not imposed:
+            notes = caveats(best[0], case)
+            notes += [f"the objective is {criteria.objective}"] if criteria.objective.name != "time" else []
+            if self._lacks_evidence(candidates):
+                notes.append(f"nothing else is measured for this call: {self._remedy(criteria)}")
+        if criteria.compiled and spec.empty_results is None:
+            notes.append("in compiled code, torch stands for the inlined reference")
+        everyone = (*best, *(each for each in candidates if each.objection))
+        name = imposed or best[0].impl.name
+        return Explanation(spec.name, name, case, environment_of(device).device, everyone, tuple(notes))
+
+    def _candidates(self, case: Case, device: torch.device, criteria: Criteria) -> list[Candidate]:
+        return self._with_limits(self._assessed(case, device, criteria, remember=False)[0][0], case, device)
+
+    def _assessed(
+        self, case: Case, device: torch.device, criteria: Criteria, remember: bool = True
+    ) -> tuple[tuple[list[Candidate], list[Candidate]], bool]:
+        spec, rankings = self._definition.spec, self._rankings
+        stand_in = self._stand_in(case, device)
+        kind = spec.kind(case)
+        key = (kind, device, criteria, *stand_in.values())
+        if (known := rankings.get(key)) is not None:
+            return known, False
+        call = Position(spec, case._replace(dims=stand_in))
+        assessed = [
+            Candidate(impl, f"raised earlier in this process: {self.blocked[impl.name, kind]}")
+            if (impl.name, kind) in self.blocked
+            else assess(self._evidence_of, impl, call, device, criteria.deterministic)
+            for impl in self._definition.implementations.values()
+        ]
+        if criteria.compiled:
+            forward = Position(spec, call.case._replace(grad=()))
+            assessed = for_compiled_code(
+                call,
+                assessed,
+                lambda each: assess(self._evidence_of, each.impl, forward, device, criteria.deterministic),
+                spec,
+            )
+        known = assessed, ranked(assessed, criteria)
+        if len(rankings) >= MOST_RANKINGS:
+            rankings.clear()
+        if remember:
+            rankings[key] = known
+            if len(self.seen) < MOST_RANKINGS:
+                self.seen.setdefault(key, (case, device, criteria))
+        return known, True
+
+    def _stand_in(self, case: Case, device: torch.device) -> dict[str, int]:
+        """The dims by which this case is ranked: its own if they were measured, else those of its lengths' bucket."""
+        spec, dims, measured = self._definition.spec, case.dims, self._measured
+        if device not in measured:
+            usable = [impl for impl in self._definition.implementations.values() if not impl.machine_refusal(device)]
+            evidence = [each for impl in usable for each in self._evidence_of(impl.name).on(environment_of(device)).all]
+            measured[device] = {tuple(each.entry.dims.values()) for each in evidence}
+        if tuple(dims.values()) in measured[device]:
+            return dims
+        bucketed = dims | {name: _bucket(dims[name], name in spec.widths) for name in spec.lengths if name in dims}
+        # Rounding must not move a call across the line past which offsets need 64 bits.
+        near_huge = math.prod(dims.values()) > HUGE / 2 and HUGE / 2 < max(spec.element_counts(case)) < 2 * HUGE
+        other_class = self._flat and spec.shape_class(bucketed) != spec.shape_class(dims)
+        return dims if near_huge or other_class else bucketed
+
+    @staticmethod
+    def _with_limits(assessed: list[Candidate], case: Case, device: torch.device) -> list[Candidate]:
+        def refusals(impl: Implementation) -> list[Refusal]:
+            return [refusal] if (refusal := impl.machine_refusal(device)) else impl.objections(case)
+
+        refused = {each.impl.name: refusals(each.impl) for each in assessed}
+        reasons = {name: "; ".join(refusal.reason for refusal in found) for name, found in refused.items() if found}
+        return [
+            replace(each, objection=reasons[each.impl.name], unmeasured=False) if each.impl.name in reasons else each
+            for each in assessed
+        ]
+
+    @staticmethod
+    def _lacks_evidence(candidates: list[Candidate]) -> bool:
+        rivals = [each for each in candidates if each.impl.name != REFERENCE]
+        reference_timed = any(each.timed_by for each in candidates if each.impl.name == REFERENCE)
+        return not any(each.timed_by for each in rivals) and (not reference_timed or any(e.unmeasured for e in rivals))
+
+    def _remedy(self, criteria: Criteria) -> str:
+        if criteria.deterministic:
+            return "to see what repeats bit for bit, run `popcorn.tune` or pass bench=True with determinism on"
+        module = "" if self._definition.built_in else " --import <its module>"
+        return f"run `popcorn fill {self._definition.spec.name}{module}`, or pass bench=True to measure this very call"
+
+
+def _bucket(size: int, keep_remainder: bool) -> int:
+    """Never a shorter length, for which a pass might speak that does not speak for this one."""
+    if size <= 8:
+        return size
+    top = round(2 ** (math.ceil(math.log2(size) * BUCKETS_PER_DOUBLING) / BUCKETS_PER_DOUBLING))
+    return top + (size - top) % 8 if keep_remainder else top

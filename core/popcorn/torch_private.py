@@ -1,0 +1,69 @@
+"""Every use that core makes of torch's private API. Each was seen on torch 2.11 and 2.13."""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+_autograd: Any = torch._C._autograd
+
+any_autocast = torch._C._is_any_autocast_enabled
+deterministic = torch._C._get_deterministic_algorithms
+functorch_active = torch._C._are_functorch_transforms_active
+jit_tracing = torch._C._is_tracing
+profiler_running = _autograd._profiler_enabled
+spin_gpu = torch.cuda._sleep
+# Takes `ignore_is_tracing`, and gives the innermost pack and unpack hooks. Before 2.8, torch cannot say.
+SHOWS_SAVING_HOOKS = hasattr(_autograd, "_top_saved_tensors_default_hooks")
+saving_hooks: Any = _autograd._top_saved_tensors_default_hooks if SHOWS_SAVING_HOOKS else lambda ignore_is_tracing: None
+# For generated code that has torch's `forward_ad` as `_forward_ad`, and cannot afford a call.
+DUAL_LEVEL_SOURCE = "_forward_ad._current_level"
+
+
+def transformed() -> bool:
+    """Under torch.func or forward-mode differentiation."""
+    return functorch_active() or forward_ad._current_level >= 0
+
+
+def write_count(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def example_of(number: Any) -> Any:
+    """The value that a symbol has in the call that is being traced. None if it depends on data."""
+    return number if isinstance(number, int) else number.node.hint
+
+
+def checkpoint_frame(pack_hook: Any) -> tuple[Any, bool]:
+    """What a checkpoint's passes share, which each one's pack hook closes over; and whether this one recomputes."""
+    hook = inspect.unwrap(pack_hook)
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    return cells["frame"].cell_contents if "frame" in cells else None, False
+
+
+def host_allocations(work: Callable[[], Any]) -> list[int]:
+    """The bytes that it takes and frees on a CPU, in order. The legacy profiler starts at once and prints nothing."""
+    config = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
+    _autograd._enable_profiler_legacy(config)
+    try:
+        result = work()
+    finally:
+        threads = _autograd._disable_profiler_legacy()
+    del result
+    events = sorted((event for thread in threads for event in thread), key=lambda event: event.start_us())
+    return [event.cpu_memory_usage() for event in events if event.kind() == "memory_alloc"]
+
+
+def dynamo_comptime() -> Any:
+    """Importing Dynamo takes a second, so only compiled code asks for it."""
+    return importlib.import_module("torch._dynamo.comptime").comptime

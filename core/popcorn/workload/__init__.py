@@ -1,0 +1,1 @@
+"""Traces, workload files and frozen choices."""

@@ -1,0 +1,110 @@
+"""Choices written to a file, which then stand in for the ranking."""
+
+import math
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+
+from popcorn.declare.case import Case
+from popcorn.declare.spec import OpSpec
+from popcorn.errors import DispatchError, FileFormatError, UnvalidatedWarning
+from popcorn.evidence.environment import environment_of
+from popcorn.evidence.lines import Location, as_line, read_lines, write_lines
+from popcorn.evidence.position import size_of
+from popcorn.evidence.record import REFERENCE
+from popcorn.implementations.catalog import definition_of
+from popcorn.implementations.definition import OpDefinition
+from popcorn.implementations.implementation import Implementation
+from popcorn.notices import warn_once
+from popcorn.selection.objective import Criteria, Objective
+from popcorn.workload.items import Item, parse_item
+
+FROZEN_FORMAT = 1
+_HEADER = "popcorn_frozen"
+_CHOICE_FIELDS = {"backend": str, "fingerprint": str, "arch": str, "objective": str, "compiled": bool, "lean": bool}
+
+
+class FrozenChoice(NamedTuple):
+    item: Item
+    backend: str
+    fingerprint: str
+    arch: str
+    criteria: Criteria
+
+    @staticmethod
+    def of(
+        definition: OpDefinition, impl: Implementation, case: Case, device: torch.device, criteria: Criteria
+    ) -> "FrozenChoice":
+        item, arch = Item(definition.spec.name, case), environment_of(device).arch
+        return FrozenChoice(item, impl.name, _fingerprint(definition, impl), arch, criteria)
+
+    def line(self) -> str:
+        objective, compiled, lean, deterministic = self.criteria
+        values = (self.backend, self.fingerprint, self.arch, str(objective), compiled, lean)
+        fields = self.item.fields() | dict(zip(_CHOICE_FIELDS, values, strict=True))
+        return as_line(fields | ({"deterministic": True} if deterministic else {}))
+
+
+def _fingerprint(definition: OpDefinition, impl: Implementation) -> str:
+    return "" if impl.name == REFERENCE else f"{definition.reference_fingerprint}-{impl.fingerprint}"
+
+
+def _family(spec: OpSpec, case: Case, arch: str, criteria: Criteria) -> tuple[Any, ...]:
+    """A frozen choice reaches the calls that differ from its own only in length."""
+    size, fixed = size_of(spec, case), spec.fixed_dims(case.dims).items()
+    return spec.name, arch, spec.kind(case), size.shape_class, size.huge, *criteria[1:], *fixed
+
+
+class Frozen:
+    def __init__(self, path: Location, choices: list[FrozenChoice]) -> None:
+        self.path, self.choices = path, choices
+        self._families = defaultdict(list)
+        for choice in choices:
+            spec = definition_of(choice.item.op).spec
+            self._families[_family(spec, choice.item.case, choice.arch, choice.criteria)].append(choice)
+
+    @staticmethod
+    def read(path: Location) -> "Frozen":
+        choices = read_lines(path, _parse)
+        if choices[:1] != [None]:
+            raise FileFormatError(f"{path} lacks the first line that popcorn.freeze writes")
+        return Frozen(path, [choice for choice in choices if isinstance(choice, FrozenChoice)])
+
+    def write(self) -> None:
+        write_lines(self.path, [as_line({_HEADER: FROZEN_FORMAT}), *sorted({each.line() for each in self.choices})])
+
+    def choice(self, definition: OpDefinition, case: Case, device: torch.device, criteria: Criteria) -> Implementation:
+        """Depends on the file and the call alone, or raises, so that no two processes differ."""
+        spec, arch = definition.spec, environment_of(device).arch
+        tokens = max(spec.tokens(case.dims), 1)
+
+        def distance(choice: FrozenChoice) -> tuple[bool, float, bool]:
+            dims = choice.item.case.dims
+            return choice.criteria != criteria, abs(math.log(spec.tokens(dims) / tokens)), dims != case.dims
+
+        for choice in sorted(self._families.get(_family(spec, case, arch, criteria), ()), key=distance):
+            impl = definition.named(choice.backend)
+            if refusal := impl.machine_refusal(device):
+                impl.refuse_if([refusal], f"{spec.name}, frozen in {self.path}")
+            if choice.fingerprint != _fingerprint(definition, impl):
+                raise DispatchError(f"{spec.name}[{impl.name!r}] changed after {self.path} was written: freeze again")
+            if not impl.objections(case):
+                return impl
+        sort = "deterministic choice" if criteria.deterministic else "choice"
+        message = f"{self.path} has no {sort} for {spec.name}{case} on {arch}, so the torch reference runs"
+        warn_once(UnvalidatedWarning, message, topic=f"unfrozen {spec.name}")
+        return definition.named(REFERENCE)
+
+
+def _parse(fields: dict[str, Any]) -> FrozenChoice | None:
+    if _HEADER in fields:
+        if fields[_HEADER] != FROZEN_FORMAT:
+            raise ValueError(f"format {fields[_HEADER]!r} is unknown to this release: upgrade popcorn-dispatch")
+        return None
+    for name, kind in _CHOICE_FIELDS.items():
+        if not isinstance(fields.get(name), kind):
+            raise ValueError(f'expected "{name}", as popcorn.freeze writes it')
+    backend, fingerprint, arch, objective, compiled, lean = map(fields.pop, _CHOICE_FIELDS)
+    criteria = Criteria(Objective.parse(objective), compiled, lean, fields.pop("deterministic", False) is True)
+    return FrozenChoice(parse_item(fields), backend, fingerprint, arch, criteria)

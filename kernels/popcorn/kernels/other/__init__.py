@@ -1,1 +1,0 @@
-"""Scans, gates, shifts and lookups."""

@@ -1,0 +1,1 @@
+"""Sums, shifts and convolutions along a sequence."""
