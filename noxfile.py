@@ -1,5 +1,6 @@
 """The project's tasks. `python dev.py nox -l` lists them, and needs nothing installed."""
 
+import os
 import shlex
 import shutil
 import subprocess
@@ -20,6 +21,8 @@ from environments import BACKENDS, ENVS, ROOT, bench_environment, bench_variable
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "test"]
 RESULTS, SHIPPED = ROOT / "results", ROOT / "reports" / "popcorn" / "reports"
+# The exit code of `popcorn merge --check`.
+STALE = 4
 
 
 def _popcorn(session: nox.Session, environment: str, *args: str | Path, codes: tuple[int, ...] = (0,)) -> None:
@@ -28,11 +31,31 @@ def _popcorn(session: nox.Session, environment: str, *args: str | Path, codes: t
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Runs ruff on all code, and mypy on the source, and checks that the support matrix is current."""
+    """Runs ruff on all code, and mypy on the source, and reports stale evidence. With none, checks the support matrix."""
     tools = ensure("tools")
     session.run(tools, "-m", "ruff", "check", ".")
     session.run(tools, "-m", "ruff", "format", "--check", ".")
     session.run(tools, "-m", "mypy", "--python-executable", ensure("core"), env={"PYTHONPATH": None})
+    if _evidence_is_stale(session):
+        session.warn("Some shipped evidence is stale. The change may land, but `nox -s release` refuses it.")
+    else:
+        _popcorn(session, "core", "matrix", "--check", ROOT)
+
+
+def _evidence_is_stale(session: nox.Session) -> bool:
+    """Prints what is. Any other fault in the shipped evidence ends the session."""
+    command = [ensure("core"), "-m", "popcorn.bench", "merge", "--check", SHIPPED]
+    code = subprocess.run(command, env=os.environ | project_variables(), check=False).returncode
+    if code not in (0, STALE):
+        session.error("The shipped evidence is damaged.")
+    return code == STALE
+
+
+@nox.session
+def release(session: nox.Session) -> None:
+    """Refuses stale evidence, and a support matrix that is out of date."""
+    if _evidence_is_stale(session):
+        session.error("Measure it on a GPU with `nox -s bench-BACKEND -- --stale`, then run `nox -s merge`.")
     _popcorn(session, "core", "matrix", "--check", ROOT)
 
 
@@ -89,19 +112,21 @@ def lock(session: nox.Session) -> None:
 
 @nox.session
 def merge(session: nox.Session) -> None:
-    """Merges results/* into the shipped evidence, drops what is stale, checks it, and rewrites the support matrix."""
+    """Merges results/* into the shipped evidence, drops what they replace, and rewrites the support matrix."""
     folders = session.posargs or [str(path.parent) for path in sorted(RESULTS.glob("*/records"))]
     if not folders:
         session.log("results/ is empty, so the shipped evidence is only checked")
     else:
-        _popcorn(session, "core", "merge", *folders, "--out", SHIPPED, "--prune")
-    _popcorn(session, "core", "merge", "--check", SHIPPED)
+        _popcorn(session, "core", "merge", *folders, "--out", SHIPPED)
+    # Until it is measured again, a stale record says what to measure, and its timing is a hint.
+    if not _evidence_is_stale(session):
+        _popcorn(session, "core", "merge", SHIPPED, "--out", SHIPPED, "--prune")
     _popcorn(session, "core", "matrix", "--write", ROOT)
 
 
 @nox.session
 def benchmarks(session: nox.Session) -> None:
-    """Measures dispatch's own overheads against their targets."""
+    """Measures dispatch's own overheads against their targets, and fails on a miss."""
     command = ["-m", "pytest", "-q", "-s", "tests/benchmarks", *session.posargs]
     session.run(ensure("core"), *command, env=project_variables())
 

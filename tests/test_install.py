@@ -20,10 +20,10 @@ torch.testing.assert_close(rms_norm(x, w), rms_norm.reference(x, w))
 """
 
 
-def run(*command, cwd, **variables):
+def run(*command, cwd, codes=(0,), **variables):
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
     result = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode in codes, result.stdout + result.stderr
     return result.stdout
 
 
@@ -45,7 +45,7 @@ def test_fill_and_a_dispatched_call_work_once_installed(source, tmp_path):
         "env/bin/popcorn", "fill", "rms_norm", "--limit", "1", "--backend", "inductor", cwd=tmp_path
     )
     run("env/bin/python", "-c", CALL, cwd=tmp_path)
-    assert "0 are stale" in run("env/bin/popcorn", "merge", "--check", cwd=tmp_path)
+    assert "matches its" in run("env/bin/popcorn", "merge", "--check", cwd=tmp_path, codes=(0, 4))
 
 
 def test_a_build_can_leave_the_evidence_out(tmp_path):

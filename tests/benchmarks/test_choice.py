@@ -11,7 +11,7 @@ import torch
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_choice_between_measured_sizes(benchmark):
+def test_choice_between_measured_sizes(benchmark, target):
     command = [sys.executable, Path(__file__).with_name("between_sizes.py")]
     result = benchmark.pedantic(lambda: subprocess.run(command, stdout=subprocess.PIPE, check=True), rounds=1)
     calls = [json.loads(line) for line in result.stdout.splitlines()]
@@ -20,6 +20,5 @@ def test_choice_between_measured_sizes(benchmark):
         chosen = [(call[measure][call["chosen"]], call[measure]) for call in calls]
         to_best = statistics.geometric_mean(mine / min(all.values()) for mine, all in chosen)
         to_reference = [mine / all["torch"] for mine, all in chosen]
-        benchmark.extra_info[measure] = {"to_best": to_best, "worst_to_reference": max(to_reference)}
-        print(f"\n{measure}: {to_best:.3f}x the best admitted (target 1.05); at worst {max(to_reference):.2f}x the")
-        print(f"reference (target 1.1), and over that in {sum(r > 1.1 for r in to_reference)} of {len(calls)} calls")
+        target(f"{measure} over the best admitted, geometric mean", to_best, 1.05)
+        target(f"{measure} over the reference, at worst", max(to_reference), 1.1)

@@ -1,4 +1,4 @@
-"""What dispatch itself costs. Each figure is printed beside its target: `nox -s benchmarks`."""
+"""What dispatch itself costs. Each figure is printed beside its target, and a miss fails: `nox -s benchmarks`."""
 
 import itertools
 import os
@@ -20,11 +20,6 @@ from popcorn.kernels import rms_norm
 
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
 x, weight = torch.randn(8, 4096), torch.randn(4096)
-
-
-def report(benchmark, what, value, target):
-    benchmark.extra_info[what] = value
-    print(f"\n{what}: {value:.2f} (target {target:g}){'' if value <= target else '  MISSED'}")
 
 
 def microseconds(*calls):
@@ -69,18 +64,18 @@ def overheads():
     return ours - direct, theirs - direct
 
 
-def test_warm_dispatch(benchmark, free_choice):
+def test_warm_dispatch(benchmark, target, free_choice):
     assert benchmark(rms_norm, x, weight) is x
     ours, bare = overheads()
-    report(benchmark, f"warm dispatch, {ours:.2f} us, over a bare lookup, {bare:.2f} us", ours / bare, 1.5)
+    target(f"warm dispatch, {ours:.2f} us, over a bare lookup, {bare:.2f} us", ours / bare, 1.5)
 
 
-def test_a_length_never_seen(benchmark, free_choice):
+def test_a_length_never_seen(benchmark, target, free_choice):
     row = torch.ones(1, 4096)
     inputs = (row.expand(rows, -1) for rows in itertools.count(9))
     benchmark.pedantic(rms_norm, setup=lambda: ((next(inputs), weight), {}), rounds=100_000)
     cost = benchmark.stats.stats.mean * 1e6
-    report(benchmark, f"a new length, {cost:.1f} us, over warm dispatch", cost / overheads()[0], 20)
+    target(f"a new length, {cost:.1f} us, over warm dispatch", cost / overheads()[0], 20)
     tracemalloc.start()
     for _ in range(100_000):
         rms_norm(next(inputs), weight)
@@ -122,13 +117,13 @@ def start_up():
     return [statistics.median(column) for column in zip(*(map(float, run.stdout.split()) for run in runs), strict=True)]
 
 
-def test_import_and_first_table_load(benchmark, local_cache):
+def test_import_and_first_table_load(benchmark, target, local_cache):
     torch_s, import_s, load_s = benchmark.pedantic(start_up, rounds=1)
-    report(benchmark, f"import, {import_s * 1e3:.0f} ms, in % of torch's", 100 * import_s / torch_s, 5)
-    report(benchmark, f"table load, {load_s * 1e3:.0f} ms, in % of torch's import", 100 * load_s / torch_s, 5)
+    target(f"import, {import_s * 1e3:.0f} ms, in % of torch's", 100 * import_s / torch_s, 5)
+    target(f"table load, {load_s * 1e3:.0f} ms, in % of torch's import", 100 * load_s / torch_s, 5)
 
     shipped, local = shipped_store(), Store(local_cache)
     for op, copy in itertools.product(set(shipped.ops()) - {"rms_norm"}, range(9)):
         local.append(replace(record, created_ns=copy) for record in shipped.records(op))
-    report(benchmark, "table load with ten times the other ops' records, over before", start_up()[2] / load_s, 1.2)
+    target("table load with ten times the other ops' records, over before", start_up()[2] / load_s, 1.2)
     shutil.rmtree(local_cache)

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -67,8 +68,31 @@ def test_fill_is_used_by_dispatch_and_adds_nothing_the_second_time(start):
     assert "runs good" in finish(start("explain", "double", "rows=39", "hidden=328"))
     assert "good" in finish(start("winners", "double")).splitlines()[4].split()[-1]
     finish(start(*fill, "--force"))
-    rows = [json.loads(line) for line in finish(start("export")).splitlines()]
+    rows = [json.loads(line) for line in finish(start("export", "double")).splitlines()]
     assert len(rows) == 8 and {(row["op"], row["device"], row["status"]) for row in rows} == {("double", "cpu", "pass")}
+
+
+def test_stale_measures_exactly_what_an_edit_reached_and_a_failure_outlives_pruning(start, tmp_path):
+    def edit(old, new):
+        (tmp_path / "mine.py").write_text((tmp_path / "mine.py").read_text().replace(old, new))
+        shutil.rmtree(tmp_path / "__pycache__", ignore_errors=True)
+
+    # A case that is not in the op's plan.
+    (tmp_path / "work.jsonl").write_text('{"op": "double", "dims": {"rows": 5, "hidden": 24}, "dtype": "fp32"}')
+    finish(start("fill", "--workload", "work.jsonl", "--backend", "good,wrong,stalls"), code=1)
+    before, root = local_store().records("double"), local_store().root
+    edit("(lambda x: x + x)", "(lambda x: 2 * x)")
+    edit("x * 3", "x * 2.0")
+    assert "2 are stale" in finish(start("merge", "--check", root), code=4)
+    finish(start("merge", root, "--out", tmp_path / "pruned", "--prune"))
+    assert statuses(Store(tmp_path / "pruned")) == [("stalls", "pass"), ("torch", "pass"), ("wrong", "fail")]
+
+    finish(start("fill", "double", "--stale"))
+    new = [record for record in local_store().records("double") if record not in before]
+    found = sorted((r.impl, r.status, r.thorough, r.timing is not None) for r in new)
+    assert found == [("good", "pass", True, True), ("wrong", "pass", True, False)]
+    assert all(record.case == before[0].case for record in new)
+    assert "0 are stale" in finish(start("merge", "--check", root))
 
 
 def test_each_kind_of_fault_is_one_record_and_the_rest_go_on(start):
@@ -159,6 +183,7 @@ def test_merge_flags_environments_that_time_the_reference_differently():
     [
         (["fill", "rmsnorm"], 2, "did you mean rms_norm?"),
         (["fill", "--backend", "[bold]nope"], 2, "unknown backend '[bold]nope'"),
+        (["fill", "--stale", "--force"], 2, "--stale chooses its own cases"),
         (["fill", "--import", "no_such_module"], 2, "No module named"),
         (["fill", "--device", "cuda:99"], 3, "CUDA GPU"),
         (["fill", "softmax", "--out", os.devnull], 3, "cannot write"),

@@ -25,8 +25,10 @@ def __call__(_self, {parameters}):{tupled}
     try:
         _key = (
             {key},
-            backend, validate, bench, _scope(), _objective(), _grad_enabled(), _deterministic(), {autocast}
-            _transformed() or _jit_tracing() or {dual_level},
+            backend, _scope(), _grad_enabled(), {autocast}
+            # The rare modes share one place, since each place costs a hash.
+            (validate or bench or _objective() or _deterministic() or {transformed})
+            and (validate, bench, _objective(), _deterministic(), {transformed}),
         )
         _run = _lookup(_key)
     except (_AttributeError, _TypeError, _ValueError, _RuntimeError):
@@ -104,7 +106,7 @@ def generate_call(spec: OpSpec, router: Router) -> Callable[..., Any]:
         key=", ".join([*map(_tensor_key, spec.tensors), *map(_option_key, spec.options)]),
         autocast="_any_autocast() and _autocast_state()," if spec.follows_autocast else "",
         passed=", ".join(passed),
-        dual_level=torch_private.DUAL_LEVEL_SOURCE,
+        transformed=f"_transformed() or _jit_tracing() or {torch_private.DUAL_LEVEL_SOURCE} >= 0",
     )
     filename = f"<popcorn entry of {spec.name}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
