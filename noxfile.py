@@ -31,7 +31,7 @@ def _popcorn(session: nox.Session, environment: str, *args: str | Path, codes: t
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Runs ruff on all code, and mypy on the source, and reports stale evidence. With none, checks the support matrix."""
+    """Runs ruff on all code and mypy on the source. Reports stale evidence, or else checks the support matrix."""
     tools = ensure("tools")
     session.run(tools, "-m", "ruff", "check", ".")
     session.run(tools, "-m", "ruff", "format", "--check", ".")
