@@ -83,3 +83,13 @@ def test_a_sum_over_no_labels_is_zero_and_wrong_labels_are_named():
     assert loss(x[:0], torch.zeros(0, dtype=torch.long)) == 0
     with pytest.raises(popcorn.ArgumentError, match="'labels'"):
         loss(x, torch.zeros(3, dtype=torch.long))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_a_parameter_that_is_overwritten_before_the_backward_is_refused_as_in_torch(name, reduction):
+    loss = nn.LinearCrossEntropyLoss(8, 5, bias=True, reduction=reduction)
+    value = loss(torch.randn(4, 8, requires_grad=True), torch.arange(4)).sum()
+    torch.nn.init.normal_(getattr(loss.linear, name))
+    with pytest.raises(RuntimeError, match=r"modified (by an )?inplace"):
+        value.backward()

@@ -1,17 +1,30 @@
 """What each of two gloo ranks runs. The ranks get batches of different sizes, and different kernels."""
 
 import copy
+import datetime
 
+import peft
 import torch
 import torch.distributed as dist
-from tiny import assert_alike, batch, build, forced, step
-from torch.distributed.fsdp import fully_shard
+from tiny import assert_alike, batch, build, forced, pair, step
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import CustomPolicy
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import popcorn
 
 
 def rank_main(rank, folder):
-    dist.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=2)
+    patience = datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", f"file://{folder}/meeting", patience, rank=rank, world_size=2)
+    whole_models(rank)
+    heads_with_collectives(rank)
+    a_head_whose_output_is_rounded()
+    dist.destroy_process_group()
+
+
+def whole_models(rank):
     batches = [batch(2, 7, 0), batch(1, 5, 1)]
     for tied, style in [(True, "ddp"), (True, "fsdp"), (False, "fsdp head"), (False, "patch after fsdp")]:
         stock = build(tie_word_embeddings=tied)
@@ -38,4 +51,54 @@ def rank_main(rank, folder):
         with popcorn.trace(quiet=True) as trace:
             assert wrapped(**batches[rank]).logits is not None
         assert not trace.choices
-    dist.destroy_process_group()
+
+
+def sharded(style, patched):
+    model = build(vocab_size=128256, hidden_size=8, num_hidden_layers=1)
+    if "saved" in style:
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    elif "lora" in style:
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
+    if patched:
+        popcorn.patch(model)
+    inside = model.lm_head.modules()
+    units = [module for module in inside if type(module) is torch.nn.Linear and module.weight.requires_grad]
+    if "fsdp1" in style:
+        policy = CustomPolicy(lambda module: module in units)
+        return FullyShardedDataParallel(
+            model, auto_wrap_policy=policy, device_id=torch.device("cpu"), use_orig_params=True
+        )
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for unit in units:
+        if "fsdp2" in style:
+            fully_shard(unit, mesh=mesh)
+        else:
+            parallelize_module(unit, mesh, ColwiseParallel(output_layouts=Replicate()))
+    return fully_shard(model, mesh=mesh) if "fsdp2" in style else model
+
+
+def heads_with_collectives(rank):
+    """At this vocabulary, 98 tokens make two chunks and 99 make three."""
+
+    def shards(model, inputs):
+        model.zero_grad()
+        output = model(**inputs)
+        (output.logits.mean() if output.loss is None else output.loss).backward()
+        found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+        return {name: grad.to_local() if isinstance(grad, DTensor) else grad for name, grad in found.items()}
+
+    for style in ["fsdp1", "fsdp1 saved", "fsdp1 lora", "fsdp2 saved", "fsdp2 lora", "tensor parallel"]:
+        stock, model = sharded(style, False), sharded(style, True)
+        # Tensor-parallel ranks share their batch.
+        odd, short = rank and "fsdp" in style, batch(1, 5)
+        unlabelled = [short | {"labels": labels} for labels in (torch.full((1, 5), -100), None)]
+        for inputs in (batch(1, 99), *unlabelled) if odd else (batch(1, 98), short, short):
+            assert_alike(shards(model, inputs), shards(stock, inputs))
+
+
+def a_head_whose_output_is_rounded():
+    stock, model = pair()
+    mesh, inputs = dist.init_device_mesh("cpu", (2,)), batch() | {"num_items_in_batch": 31}
+    fully_shard(model.lm_head, mesh=mesh, mp_policy=MixedPrecisionPolicy(output_dtype=torch.bfloat16))
+    found = step(fully_shard(model, mesh=mesh), inputs)
+    assert_alike({name: g.full_tensor() if g.dim() else g for name, g in found.items()}, step(stock, inputs))

@@ -1,5 +1,7 @@
 """The patch beside the libraries that people train with, and on real weights."""
 
+import contextlib
+
 import peft
 import pytest
 import torch
@@ -49,6 +51,94 @@ def test_lora_with_frozen_weights(targets, order):
     assert all("lora" in name for name in list(found)[1:]) and patched(**batch()).logits is None
 
 
+def switch_adapter(model, stack):
+    model.set_adapter("other")
+    return model(**batch(seed=1)).loss
+
+
+def switch_and_train_both(model, stack):
+    loss = switch_adapter(model, stack)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad |= "default" in name
+    return loss
+
+
+CHANGES = {
+    "set_adapter": switch_adapter,
+    "both adapters": switch_and_train_both,
+    "disable_adapter": lambda model, stack: stack.enter_context(model.disable_adapter()),
+    "eval": lambda model, stack: model.eval(),
+    "scaling": lambda model, stack: stack.enter_context(peft.helpers.rescale_adapter_scale(model, 3.0)),
+    "merge": lambda model, stack: model.merge_adapter(),
+    "safe merge": lambda model, stack: model.merge_adapter(safe_merge=True),
+}
+HEADS = {
+    "lora": {"target_modules": ["q_proj", "lm_head"]},
+    "dropout": {"target_modules": ["q_proj", "lm_head"], "lora_dropout": 0.5},
+    "dora": {"target_modules": ["q_proj", "lm_head"], "use_dora": True},
+    "saved": {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+}
+
+
+def with_two_adapters(model, head):
+    torch.manual_seed(1)
+    first, second = (peft.LoraConfig(r=2, init_lora_weights=False, **HEADS[head]) for _ in range(2))
+    model = peft.get_peft_model(model, first)
+    model.add_adapter("other", second)
+    for parameter in model.lm_head.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    # Whichever adapter is switched off, something below the head still learns.
+    model.get_input_embeddings().requires_grad_()
+    return model.train()
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("head", HEADS)
+def test_the_backward_is_of_the_head_as_it_was_in_the_forward(head, change):
+    def gradients(model):
+        model = with_two_adapters(model, head)
+        output = model(**batch())
+        with contextlib.ExitStack() as stack:
+            more = CHANGES[change](model, stack)
+            (output.loss + (more if torch.is_tensor(more) else 0)).backward()
+        return output.logits, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+    (_, expected), (logits, found) = map(gradients, pair())
+    assert_alike(found, expected)
+    assert logits is None
+
+
+@pytest.mark.parametrize(("head", "rows"), [("lora", [7, 7]), ("dropout", [14]), ("saved", [])])
+def test_an_adapted_head_builds_as_few_logits_at_once_as_it_soundly_can(head, rows):
+    model, built = with_two_adapters(pair()[1], head), []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.nn.functional.linear and args[1] is model.lm_head.weight:
+                built.append(args[0].shape[:-1].numel())
+            return function(*args, **kwargs or {})
+
+    with Watch(), forced("popcorn"):
+        model(**batch())
+    assert built == rows
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_backward_reads_the_weights_that_the_forward_read(autocast, monkeypatch):
+    monkeypatch.setattr("popcorn.hf.mlp.FEWEST_RECOMPUTED_ELEMENTS", 0)
+
+    def gradients(changed):
+        model = pair()[1]
+        with torch.autocast("cpu", enabled=autocast):
+            loss = model(**batch()).loss
+        for layer in (model.lm_head, model.model.layers[0].mlp.down_proj) if changed else ():
+            layer.weight.data = torch.randn_like(layer.weight)
+        loss.backward()
+        return {name: p.grad for name, p in model.named_parameters()}
+
+    assert_alike(gradients(True), gradients(False), tolerance=0)
+
+
 def test_a_model_under_accelerates_device_hooks():
     from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
@@ -63,7 +153,7 @@ def test_a_model_under_accelerates_device_hooks():
     assert trace.choices["swiglu"].total() == 2
 
 
-def test_ddp_and_fsdp2_on_two_ranks(tmp_path, monkeypatch):
+def test_ddp_and_fsdp_on_two_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(rank_main, args=(tmp_path,), nprocs=2)
 

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from popcorn import ArgumentError
-from popcorn.hf.swap import Forward, is_plain
+from popcorn.hf.routes import head_route, in_place_of_product, takes_chunks
+from popcorn.hf.swap import Forward
 from popcorn.kernels import cross_entropy
 from popcorn.nn.loss import chunked_loss, linear_loss
 
@@ -19,30 +19,6 @@ def loss_obstacle(model: Any) -> str | None:
     from transformers.loss.loss_utils import ForCausalLMLoss
 
     return None if model.loss_function is ForCausalLMLoss else "it has a loss function of its own"
-
-
-def head_route(head: Any) -> str:
-    """How a head can reach its loss: "fused", "wrapped" (fused, inside its own call), "chunked" or "logits"."""
-    linear = isinstance(head, torch.nn.Linear) and type(head).forward is torch.nn.Linear.forward
-    if is_plain(head):
-        return "fused" if linear and type(head.weight) in (torch.nn.Parameter, Tensor) else _other_route(head)
-    # FSDP2's hooks gather the weight, and pass any result through.
-    hooks = [*head._forward_pre_hooks.values(), *head._forward_hooks.values()]
-    sharded = all(getattr(hook, "__module__", "").startswith("torch.distributed.fsdp") for hook in hooks)
-    return "wrapped" if linear and hooks and sharded and "forward" not in head.__dict__ else "logits"
-
-
-def _other_route(head: Any) -> str:
-    """An adapter or a quantised layer can be called in chunks, unless something inside it counts calls."""
-    return "chunked" if all(is_plain(inner) for inner in head.modules()) else "logits"
-
-
-def _inside_call(head: Any, hidden: Tensor, work: Callable[[Tensor], Tensor]) -> Any:
-    head.forward = work
-    try:
-        return head(hidden)
-    finally:
-        del head.forward
 
 
 def causal_forward(stock: Any, gemma: bool, fused: bool, plain: bool) -> Forward:
@@ -86,15 +62,14 @@ def _loss(
         raise ArgumentError(f"expected labels of shape {list(hidden.shape[:2])}, got {list(labels.shape)}")
     targets, logits = targets.reshape(hidden.shape[:2]).to(hidden.device), None
 
-    def fused(x: Tensor) -> Tensor:
-        return linear_loss(x, head.weight, targets, head.bias, ignored, 0.0, "mean", softcap)
+    def fused(linear: Any, x: Tensor) -> Tensor:
+        return linear_loss(x, linear.weight, targets, linear.bias, ignored, 0.0, "mean", softcap)
 
     if route == "fused":
-        loss = fused(hidden)
-    elif route == "wrapped":
-        loss = _inside_call(head, hidden, fused)
+        loss = in_place_of_product(head, hidden, fused)
     elif route == "chunked":
-        loss = chunked_loss(head, model.config.vocab_size, hidden, targets, ignored, 0.0, "mean", softcap)
+        each, x = (head, hidden) if takes_chunks(head) else (None, head(hidden))
+        loss = chunked_loss(each, model.config.vocab_size, x, targets, ignored, 0.0, "mean", softcap)
     else:
         logits = head(hidden)
         logits = logits if softcap is None else torch.tanh(logits / softcap) * softcap

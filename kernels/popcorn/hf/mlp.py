@@ -10,6 +10,7 @@ from torch import Tensor
 from popcorn.call.settings import settings
 from popcorn.hf.swap import Forward, is_plain
 from popcorn.kernels import geglu, swiglu
+from popcorn.nn.operand import operand, operand_dtype
 from popcorn.torch_private import saving_hooks
 
 GATES = {"swiglu": swiglu, "geglu": geglu}
@@ -44,19 +45,13 @@ class _Down(torch.autograd.Function):
         return dy @ weight if ctx.needs_input_grad[0] else None, dweight, None, None, None
 
 
-def _multiplied_in(weight: Tensor) -> torch.dtype:
-    kind = weight.device.type
-    cast = weight.dtype is not torch.float64 and torch.amp.is_autocast_available(kind)
-    return torch.get_autocast_dtype(kind) if cast and torch.is_autocast_enabled(kind) else weight.dtype
-
-
 def _may_recompute(down: Any, product: Tensor) -> bool:
     plain = type(down) is torch.nn.Linear and is_plain(down) and type(down.weight) is torch.nn.Parameter
     return (
         plain
         and down.bias is None
         and down.weight.requires_grad
-        and _multiplied_in(down.weight) is product.dtype
+        and operand_dtype(down.weight) is product.dtype
         and product.numel() >= FEWEST_RECOMPUTED_ELEMENTS
         # A checkpoint holds nothing anyway, and its recomputation may not see the block's objective.
         and not saving_hooks(True)
@@ -73,7 +68,7 @@ def mlp_forward(stock: Any, gate_name: str, phi: bool, recompute: bool) -> Forwa
         if torch.compiler.is_compiling() or not product.requires_grad:
             return down(product)
         if (recompute or settings.objective.name == "memory") and _may_recompute(down, product):
-            return _Down.apply(product, down.weight.to(product.dtype), a, b, gate)
+            return _Down.apply(product, operand(down.weight), a, b, gate)
         return down(product)
 
     return forward

@@ -12,6 +12,7 @@ from popcorn.hf import attention, head, mask, mlp, norms, swap
 from popcorn.hf.architectures import ARCHITECTURES, Part, recognise
 from popcorn.hf.rebind import rebinding_obstacle
 from popcorn.hf.report import PatchReport, UnsupportedModelError
+from popcorn.hf.routes import head_route
 
 OFF = "switched off"
 _ROUTE_NOTES = {"logits": "its lm_head has hooks, which must see the logits"}
@@ -141,7 +142,7 @@ class _Patcher:
 
     def head(self, name: str, module: Any, part: Part) -> None:
         reason = swap.obstacle(module, part.stock) or head.loss_obstacle(module)
-        fused = self._takes("linear_cross_entropy", name, reason or _ROUTE_NOTES.get(head.head_route(module.lm_head)))
+        fused = self._takes("linear_cross_entropy", name, reason or _ROUTE_NOTES.get(head_route(module.lm_head)))
         plain = self._takes("cross_entropy", name, reason)
         if fused or plain:
             swap.swap(module, part.stock, head.causal_forward, part.architecture.gemma, fused, plain)

@@ -4,11 +4,13 @@ Unlike a method stored on the instance, a class survives `deepcopy` and `DataPar
 """
 
 import functools
-import types
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch.nn import Module
+
+from popcorn.hf.wrappers import chain, home, redirected
 
 Forward = Callable[..., Any]
 # Takes the stock class and a variant's settings, and returns the new forward.
@@ -20,12 +22,23 @@ def _subclass(base: Any, stock: Any, maker: Maker, variant: tuple[Any, ...]) -> 
     def reduce(self: Module, protocol: int) -> tuple[Any, ...]:
         return _rebuild, (base, stock, maker, variant), self.__getstate__()
 
-    # transformers reads a model's class name, its module and its forward's signature.
-    forward = functools.wraps(stock.forward, updated=())(maker(stock, *variant))
+    patched = maker(stock, *variant)
+
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        # Whoever kept this function, as a wrapper does, gets the module's own forward once it has been unpatched.
+        return (patched if isinstance(self, kind) else type(self).forward)(self, *args, **kwargs)
+
+    # Dynamo keeps its compiled graphs on the code object.
+    forward.__code__ = forward.__code__.replace()
+    # transformers reads a model's class name, its module and its forward's signature. accelerate would strip the patch
+    # along with its own wrapper, if `__wrapped__` led past it.
+    del functools.update_wrapper(forward, stock.forward, updated=()).__wrapped__
+    vars(forward)["__signature__"] = inspect.signature(stock.forward)
     members = {"forward": forward, "_popcorn_base": base, "__module__": base.__module__, "__doc__": base.__doc__}
     if base.__reduce_ex__ is object.__reduce_ex__:
         members["__reduce_ex__"] = reduce
-    return type(base.__name__, (base,), members)
+    kind = type(base.__name__, (base,), members)
+    return kind
 
 
 def _rebuild(base: Any, stock: Any, maker: Maker, variant: tuple[Any, ...]) -> Module:
@@ -40,16 +53,14 @@ def is_swapped(module: Module) -> bool:
 
 def obstacle(module: Module, stock: type[Any]) -> str | None:
     """Why this module may not compute what transformers' own does."""
-    own = vars(module)
+    own, links = vars(module), chain(type(module).forward)
     # accelerate keeps the forward that it wraps, to move tensors between devices around it.
-    forward = own.get("_old_forward") or own.get("forward") or module.forward
-    chain = [getattr(forward, "__func__", None)]
-    while hasattr(chain[-1], "__wrapped__"):
-        chain.append(chain[-1].__wrapped__)  # type: ignore[union-attr]
+    called = own.get("_old_forward") or own.get("forward") or module.forward
+    reachable = redirected(called, module, links, obstacle) is not called
     # transformers decorates its forwards, some through its `kernels` library, and a layer's again in a subclass.
-    homes = [getattr(function, "__globals__", {}).get("__name__", "") for function in chain]
-    own_code = homes[-1] == stock.__module__ and all(home.startswith(("transformers.", "kernels.")) for home in homes)
-    return None if own_code and stock.forward in chain else "its forward is not transformers' own"
+    homes = [home(link) for link in links]
+    own_code = homes[-1] == stock.__module__ and all(each.startswith(("transformers.", "kernels.")) for each in homes)
+    return None if reachable and own_code and stock.forward in links else "its forward is not transformers' own"
 
 
 def swap(module: Any, stock: Any, maker: Maker, *variant: Any) -> None:
@@ -72,11 +83,9 @@ def _without_patch(kind: Any) -> Any:
 
 
 def _move(module: Module, kind: type[Any]) -> None:
-    before = type(module).forward
+    before = chain(type(module).forward)
     module.__class__ = kind
-    for name, value in list(vars(module).items()):
-        if isinstance(value, types.MethodType) and value.__func__ is before:
-            vars(module)[name] = types.MethodType(kind.forward, module)
+    vars(module).update({name: redirected(value, module, before, kind.forward) for name, value in vars(module).items()})
 
 
 def is_plain(module: Module) -> bool:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from popcorn import ArgumentError
 from popcorn.declare.spec import HUGE
 from popcorn.kernels import cross_entropy, linear_cross_entropy
+from popcorn.nn.operand import operand
 
 USUAL_CHUNKS = 8
 # The logits in a chunk: a small one is not worth its calls, and a large one takes gigabytes.
@@ -18,7 +19,7 @@ SMALL_CHUNK, LARGE_CHUNK = 2**22, 2**28
 
 
 def chunked_loss(
-    head: Callable[[Tensor], Tensor],
+    head: Callable[[Tensor], Tensor] | None,
     vocab: int,
     x: Tensor,
     labels: Tensor,
@@ -26,11 +27,20 @@ def chunked_loss(
     label_smoothing: float,
     reduction: str,
     softcap: float | None,
+    *linear: Tensor,
 ) -> Tensor:
-    """For any head. Each chunk's logits are dropped after its loss, and built again in the backward."""
+    """The loss of `F.linear(head(x), *linear)`, where either step may be absent, a chunk of rows at a time.
 
-    def losses(rows: Tensor, targets: Tensor) -> Any:
-        return cross_entropy.reference(head(rows), targets, ignore_index, label_smoothing, "none", softcap)
+    The backward computes all that follows `head` again. `head` itself may have changed by then, so its result is held.
+    """
+
+    def losses(rows: Tensor, targets: Tensor, *weights: Tensor) -> Any:
+        logits = F.linear(rows, *weights) if weights else rows
+        return cross_entropy.reference(logits, targets, ignore_index, label_smoothing, "none", softcap)
+
+    def chunk_losses(rows: Tensor, targets: Tensor) -> Any:
+        inputs = (rows if head is None else head(rows), targets, *linear)
+        return checkpoint(losses, *inputs, use_reentrant=False) if torch.is_grad_enabled() else losses(*inputs)
 
     # Dynamo also needs these numbers read here, outside the checkpoint.
     if not 0 <= label_smoothing <= 1 or (softcap is not None and not softcap > 0):
@@ -49,10 +59,7 @@ def chunked_loss(
         spare = size * count - rows.shape[0]
         rows, targets = F.pad(rows, (0, 0, 0, spare)), F.pad(targets, (0, spare), value=ignore_index)
         chunks = list(zip(rows.unflatten(0, (count, size)), targets.unflatten(0, (count, size)), strict=True))
-    if torch.is_grad_enabled():
-        each = torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])
-    else:
-        each = torch.cat([losses(*chunk) for chunk in chunks])
+    each = torch.cat([chunk_losses(*chunk) for chunk in chunks])
     if reduction == "none":
         return each[: labels.numel()].view(labels.shape)
     return each.sum() / (labels != ignore_index).sum() if reduction == "mean" else each.sum()
@@ -60,8 +67,8 @@ def chunked_loss(
 
 def _chunked_linear(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     dtype = torch.promote_types(x.dtype, weight.dtype)
-    matrix, shift = weight.to(dtype), None if bias is None else bias.to(dtype)
-    return chunked_loss(lambda rows: F.linear(rows.to(dtype), matrix, shift), weight.shape[0], x, labels, *options)
+    linear = [operand(each.to(dtype)) for each in (weight, bias) if each is not None]
+    return chunked_loss(None, weight.shape[0], x.to(dtype), labels, *options, *linear)
 
 
 def _without_kernel(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
