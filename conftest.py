@@ -31,6 +31,17 @@ def local_cache(tmp_path, monkeypatch):
             del catalog.loaded[name]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Any test may reach Inductor, so the want of its compiler is told by the error."""
+    try:
+        return (yield)
+    except Exception as error:
+        if "C++ compiler" in str(error):
+            importlib.import_module("provided").provided("compiler", default="on the PATH")
+        raise
+
+
 def pytest_collection_finish(session):
     """Triton picks its mode when it is imported, and torch imports it on its own, so this comes before any test."""
     import torch

@@ -14,7 +14,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent / "tools"))
 
+from bazel_setup import bazel
 from environments import BACKENDS, ROOT, ensure, project_variables
+from prerequisites import provide
 
 
 def nox(*arguments: str) -> int:
@@ -24,7 +26,10 @@ def nox(*arguments: str) -> int:
 def check(arguments: list[str]) -> int:
     """The first sessions need only two environments and one core, so the others are built meanwhile."""
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(ensure, ("tools", "core")))
+        first = [pool.submit(ensure, "core"), pool.submit(lambda: (ensure("tools"), bazel()))]
+        os.environ.update(provide())
+        for each in first:
+            each.result()
         others = pool.submit(lambda: [ensure(name) for name in ("tests", *BACKENDS)])
         failed = nox("--stop-on-first-error", "-s", "lint", "build", "cluster", *arguments)
         others.result()

@@ -16,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).parent / "tools"))
 
 from bazel_setup import bazel, registry_is_reachable
 from environments import BACKENDS, ENVS, ROOT, bench_environment, bench_variables, ensure, project_variables
+from prerequisites import provide
 
 # Sessions use the pinned environments under .envs, which Bazel shares.
 nox.options.default_venv_backend = "none"
@@ -62,8 +63,7 @@ def release(session: nox.Session) -> None:
 @nox.session
 def test(session: nox.Session) -> None:
     """Runs every package's tests under Bazel, each backend's in its own environment."""
-    # Only the tools environment has the installer, and nox may be running from another.
-    session.run(ensure("tools"), "tools/bazel_setup.py")
+    (program, variables), provided = bazel(), provide()
     names = ["core", "tests", *BACKENDS]
     with ThreadPoolExecutor(2) as pool:
         pythons = list(pool.map(ensure, names))
@@ -72,8 +72,8 @@ def test(session: nox.Session) -> None:
         f"--repo_env=POPCORN_VENV_{n.upper()}={python.parents[1]}" for n, python in zip(names, pythons, strict=True)
     ]
     flags += [] if registry_is_reachable() else ["--config=offline"]
+    flags += [f"--test_env={name}={value}" for name, value in provided.items()]
     (ENVS / "bazelrc").write_text("".join(f"common {shlex.quote(flag)}\n" for flag in flags))
-    program, variables = bazel()
     try:
         session.run(program, "test", *(session.posargs or ["//..."]), env=variables)
     finally:
@@ -101,7 +101,7 @@ def build(session: nox.Session) -> None:
 @nox.session
 def cluster(session: nox.Session) -> None:
     """Tests `submit` on a one-node Slurm, which cannot start in Bazel's sandbox."""
-    session.run(ensure("core"), "-m", "pytest", "-q", "tests/cluster", env=project_variables())
+    session.run(ensure("core"), "-m", "pytest", "-q", "tests/cluster", env=project_variables() | provide())
 
 
 @nox.session

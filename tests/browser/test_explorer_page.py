@@ -1,18 +1,21 @@
-"""The explorer in headless Chromium. A test fails if its page logs an error or makes a request."""
+"""The explorer in headless Firefox. A test fails if its page logs an error or makes a request."""
 
-import shutil
+import os
+import socket
 from dataclasses import replace
 
 import pytest
 import toy
 from playwright.sync_api import expect, sync_playwright
+from provided import provided
 
 import popcorn
 from popcorn.bench.cli import main
 from popcorn.evidence.record import Timing
 from popcorn.evidence.store import local_store
 
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+OFFLINE = {"network.dns.disabled": True}
+LOG_REFUSALS = "addEventListener('securitypolicyviolation', event => console.error('refused', event.blockedURI))"
 HOSTILE = "</script><script>alarm=1</script><img src=x onerror=alarm=1><!-- \"'` \u2028\u2029 $data ${alarm=1} &amp;"
 H200 = {"device": "NVIDIA H200", "model": "NVIDIA H200", "arch": "sm_90"}
 expect.set_options(timeout=30_000)
@@ -20,28 +23,59 @@ expect.set_options(timeout=30_000)
 
 @pytest.fixture(scope="module")
 def browser():
-    assert shutil.which("chromium"), "these tests need `chromium` on PATH"
+    prefix = provided("firefox")
+    variables = os.environ | {"LD_LIBRARY_PATH": f"{prefix}/lib"}
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+        yield playwright.firefox.launch(
+            channel="moz-firefox", executable_path=f"{prefix}/bin/firefox", env=variables, firefox_user_prefs=OFFLINE
+        )
 
 
 @pytest.fixture
-def visit(browser, tmp_path):
-    file, page, complaints, requests = tmp_path / "page.html", browser.new_page(offline=True), [], set()
-    page.set_default_timeout(30_000)
-    page.on("pageerror", complaints.append)
-    page.on("console", lambda message: complaints.append(message.text) if message.type == "error" else None)
-    page.on("request", lambda request: requests.add(request.url.partition("#")[0]))
+def complaints():
+    yield (heard := [])
+    assert heard == []
 
+
+@pytest.fixture
+def page(browser, complaints):
+    page = browser.new_page(offline=True)
+    page.set_default_timeout(30_000)
+    page.add_init_script(LOG_REFUSALS)
+    page.on("pageerror", lambda error: complaints.append(error.message))
+    page.on("console", lambda message: complaints.append(message.text) if message.type == "error" else None)
+    page.on("request", lambda request: complaints.append(request.url))
+    yield page
+    page.close()
+
+
+@pytest.fixture
+def visit(page, tmp_path):
     def visit(*ops, fragment=""):
+        file = tmp_path / "page.html"
         assert main(["view", *ops, "--out", str(file)]) == 0 and file.stat().st_size < 10e6
         page.goto(f"{file.as_uri()}#{fragment}")
         page.wait_for_selector("h1")
         return page
 
-    yield visit
-    page.close()
-    assert complaints == [] and requests == {file.as_uri()}
+    return visit
+
+
+def test_errors_requests_and_refused_requests_are_all_heard(page, complaints, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        here = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        (file := tmp_path / "bad.html").write_text(f"""
+            <meta http-equiv="Content-Security-Policy" content="connect-src 'none'"><img src="{here}/image">
+            <script>fetch("{here}/data").catch(() => 0); console.error("logged"); throw Error("thrown")</script>""")
+        page.goto(file.as_uri())
+        wanted = {f"{here}/image", f"refused {here}/data", "logged", "thrown"}
+        for _ in range(300):
+            if wanted <= set(complaints):
+                break
+            page.wait_for_timeout(100)
+    assert wanted <= set(complaints)
+    complaints.clear()
 
 
 def plotted(page, where):

@@ -4,7 +4,6 @@ import contextlib
 import getpass
 import ipaddress
 import os
-import shutil
 import socket
 import subprocess
 import tempfile
@@ -12,8 +11,6 @@ import time
 from pathlib import Path
 
 PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/usr/bin", "/sbin", "/bin"])
-PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "squeue", "sinfo", "scancel")
-MISSING = [name for name in PROGRAMS if not shutil.which(name, path=PATH)]
 CONFIG = """
 ClusterName=popcorn
 SlurmctldHost=localhost(127.0.0.1)

@@ -1,18 +1,17 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import one_node
 import pytest
+from provided import provided
 
 from popcorn.bench.cli import main
 from popcorn.declare.plan import CHECK_SHAPES
 from popcorn.evidence.store import Store, local_store
 
-needs_slurm = pytest.mark.skipif(
-    bool(one_node.MISSING), reason=f"needs {', '.join(one_node.MISSING)}: apt-get install slurm-wlm munge"
-)
 MODULE = """
 import os, pathlib, time
 from jaxtyping import Float
@@ -40,6 +39,7 @@ def stalls(x):
 
 @pytest.fixture(scope="module")
 def daemons():
+    provided("slurm", default=shutil.which("slurmctld", path=one_node.PATH))
     with one_node.running() as variables:
         yield variables
 
@@ -77,7 +77,6 @@ def measured(store):
     return {(record.op, record.impl, bool(record.case.grad)) for record in records if record.timing}
 
 
-@needs_slurm
 def test_an_array_is_merged_and_a_lost_shard_is_resubmitted_alone(slurm, submit, tmp_path, monkeypatch):
     run, stalled = tmp_path / "my run; $HOME", tmp_path / "stalled"
     (tmp_path / "sides.py").write_text(MODULE)
@@ -110,7 +109,6 @@ def test_an_array_is_merged_and_a_lost_shard_is_resubmitted_alone(slurm, submit,
     assert measured(Store(run / "merged")) == everything and main(["merge", "--check", "merged"]) == 0
 
 
-@needs_slurm
 def test_a_shard_that_cannot_run_is_reported_with_its_last_words(slurm, submit, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     (tmp_path / "cases.jsonl").write_text('{"op": "softmax", "dims": {"rows": 2, "hidden": 8}, "dtype": "fp32"}')

@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from provided import pretrained_model
 from ranks import rank_main
 from tiny import assert_alike, batch, build, forced, pair, step
 
@@ -159,7 +160,7 @@ def test_ddp_and_fsdp_on_two_ranks(tmp_path, monkeypatch):
 
 
 def test_real_weights_give_the_same_loss_gradients_and_greedy_tokens():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    name = pretrained_model()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     inputs = tokenizer(["The capital of France is", "Water boils at"], return_tensors="pt", padding=True)
