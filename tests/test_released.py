@@ -196,10 +196,16 @@ def test_choices_frozen_on_hopper_still_bind():
         torch.cuda.get_device_capability = lambda device=None: (9, 0)
 
         import popcorn
-        from popcorn.dispatch.frozen import Frozen
+        from popcorn.workload.frozen import Frozen
         frozen = Frozen.read("frozen-sm_90.jsonl")
-        assert len(frozen.choices) == 6
-        for choice in frozen.choices:
-            op = popcorn.KERNELS[choice.item.op]
-            assert frozen.choice(op.subject, choice.item.case, torch.device("cuda", 0), choice.aim).name == "popcorn"
+        outcomes = {}
+        for each in frozen.choices:
+            call = popcorn.KERNELS[each.item.op].definition, each.item.case, torch.device("cuda", 0), each.criteria
+            try:
+                outcomes[each.item.op] = frozen.choice(*call).name
+            except popcorn.DispatchError as error:
+                outcomes[each.item.op] = "changed" if "freeze again" in str(error) else str(error)
+        ops = "cross_entropy", "geglu", "rms_norm", "rope", "softmax", "swiglu"
+        # A kernel that has been edited since is "changed".
+        assert outcomes == dict.fromkeys(ops, "popcorn"), outcomes
     """)

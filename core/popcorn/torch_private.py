@@ -1,8 +1,9 @@
 """Every use that core makes of torch's private API. Each was seen on torch 2.11 and 2.13."""
 
+import contextlib
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -62,6 +63,15 @@ def host_allocations(work: Callable[[], Any]) -> list[int]:
     del result
     events = sorted((event for thread in threads for event in thread), key=lambda event: event.start_us())
     return [event.cpu_memory_usage() for event in events if event.kind() == "memory_alloc"]
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Keeps work out of the graph that torch.export is recording."""
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    with torch._C.DisableTorchFunction(), disable_proxy_modes_tracing():
+        yield
 
 
 def dynamo_comptime() -> Any:

@@ -1,5 +1,7 @@
 """Compiled code's own choice, on made-up evidence."""
 
+import io
+
 import pytest
 import torch
 from toy import inputs, new_op, record, scale, store, store_times
@@ -180,5 +182,7 @@ def test_export_needs_popcorn_only_if_a_backend_is_forced(backend, strict):
     program = torch.export.export(Model(), (x,), dynamic_shapes=({0: torch.export.Dim("rows")},), strict=strict)
     assert ("popcorn.forward" in program.graph_module.code) == bool(backend)
     leaf = torch.ones(5, 64, requires_grad=True)
-    program.module()(leaf).sum().backward()
+    torch.export.save(program, saved := io.BytesIO())
+    assert len(program.graph.nodes) <= (5 if backend else 9)
+    torch.export.load(io.BytesIO(saved.getvalue())).module()(leaf).sum().backward()
     torch.testing.assert_close(leaf.grad, 2 * weight.expand(5, 64))

@@ -21,7 +21,7 @@ from popcorn.implementations.definition import OpDefinition
 from popcorn.implementations.implementation import Implementation
 from popcorn.measure.trial import as_outputs, gaps_in
 from popcorn.selection.objective import Criteria
-from popcorn.torch_private import example_of, unset_fake_temporarily
+from popcorn.torch_private import example_of, unset_fake_temporarily, untraced
 
 # The most tokens in each band, and the count at which it is ranked.
 BANDS = ((256, 64), (2048, 1024), (math.inf, 8192))
@@ -106,7 +106,7 @@ class SymbolicCall:
     def graph_call(self, impl: Implementation) -> tuple[GraphCall, bool, tuple[int, ...]]:
         """Also whether the op returns a tuple, and where that holds None."""
         spec, case = self._spec, self.case
-        with next(iter(self.tensors.values())).fake_mode, torch.no_grad():
+        with next(iter(self.tensors.values())).fake_mode, untraced(), torch.no_grad():
             result = spec.results_like(self._arguments)
         orders = {name: _axis_order(tensor) for name, tensor in self.tensors.items()}
         with unset_fake_temporarily():
