@@ -25,6 +25,7 @@ from popcorn.errors import (
     FallbackWarning,
     FileFormatError,
     PopcornError,
+    UnknownOpError,
     UnvalidatedWarning,
 )
 from popcorn.evidence.record import Record
@@ -69,6 +70,7 @@ __all__ = [
     "Sizes",
     "Switch",
     "Uniform",
+    "UnknownOpError",
     "UnvalidatedWarning",
     "Use",
     "freeze",

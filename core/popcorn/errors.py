@@ -9,6 +9,13 @@ class DeclarationError(PopcornError, TypeError, ValueError):
     """An op or an implementation is declared in a way that Popcorn cannot use."""
 
 
+class UnknownOpError(PopcornError, KeyError):
+    """Its arguments are the key, as in any KeyError, and the message."""
+
+    def __str__(self) -> str:
+        return str(self.args[-1])
+
+
 class DispatchError(PopcornError):
     """A call cannot run as asked."""
 

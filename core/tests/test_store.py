@@ -1,17 +1,24 @@
 import json
+import os
 import random
 import shutil
+import signal
 import warnings
+import zlib
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.testing import assert_close
 from toy import inputs, new_op, record, store_times
 
 import popcorn
+from popcorn import notices
 from popcorn.evidence import cache
+from popcorn.evidence.files import write_atomically
 from popcorn.evidence.record import Record, distinct
 from popcorn.evidence.store import Store, local_store
 from popcorn.measure.faults import describe
@@ -32,6 +39,7 @@ DAMAGE = {
     "noise": lambda path: path.write_bytes(random.Random(0).randbytes(999)),
     "edited": lambda path: path.write_bytes(path.read_bytes().replace(b"pass", b"fail")),
     "a folder": lambda path: (path.unlink(), path.mkdir()),
+    "nested": lambda path: path.write_text("[" * 100_000),
     "newer": newer,
 }
 
@@ -57,6 +65,90 @@ def test_a_damaged_file_gives_one_warning_and_never_breaks_a_call(local_cache, p
     assert op.calls == (["a", "a"] if path.suffix == ".jsonl" else [])
     if damage == "newer" or path.suffix == ".parquet":
         assert left == (path.is_file() and path.read_bytes())
+
+
+OPTIONAL = {"autocast", "first_call_s", "host_us", "busy_us", "busy_spread_us", "peak_bytes", "held_bytes", "repeats"}
+
+
+def assert_one_warning_and_a_runs(path):
+    op, (x, weight) = new_op("a"), inputs()
+    (message,) = cache_warnings(lambda: [assert_close(op(x, weight), 2 * x * weight) for _ in range(2)])
+    assert str(path) in message and op.calls == ["a", "a"]
+    notices._given.clear()
+
+
+def test_a_record_with_a_null_or_mistyped_field_costs_no_other(local_cache):
+    store_times(new_op("a"), torch=10, a=1)
+    (path,) = local_cache.glob("records/*/*.parquet")
+    table, good = pq.read_table(path), local_store().records("scale")
+    bad = record(new_op("a"), "a", rows=99, us=1).to_row()
+    inner = [{"dims": {"...": None}}, {"options": {"gain": "[" * 100_000}}, {"grad": [None]}, {"status": "won"}]
+    for change in [*({column: None} for column in bad.keys() - OPTIONAL), *inner]:
+        pq.write_table(pa.concat_tables([pa.Table.from_pylist([bad | change], table.schema), table]), path)
+        assert_one_warning_and_a_runs(path)
+        assert local_store().records("scale") == good, change
+    pq.write_table(table, path)
+    for column, value in {"tokens": "8", "kind": 3, "host_us": "fast", "huge": 0.5}.items():
+        place, other = table.column_names.index(column), path.with_name("other.parquet")
+        pq.write_table(table.slice(0, 1).set_column(place, column, pa.array([value])), other)
+        assert_one_warning_and_a_runs(other)
+
+
+def with_each_part_spoilt(value):
+    if isinstance(value, list | dict):
+        for key in range(len(value)) if isinstance(value, list) else value:
+            for spoilt in with_each_part_spoilt(value[key]):
+                (changed := value.copy())[key] = spoilt
+                yield changed
+    elif value is not None:
+        yield from (None, 3 if isinstance(value, str) else "3")
+
+
+def test_a_cache_with_a_sound_checksum_and_a_bad_field_is_rebuilt(local_cache):
+    store_times(new_op("a"), torch=10, a=1)
+    local_store().entries("scale")
+    sound = (path := local_cache / "cache" / "scale.jsonl").read_text()
+    head, line = map(json.loads, sound.splitlines())
+    for body in ["[" * 100_000, *map(json.dumps, with_each_part_spoilt(line))]:
+        path.write_text(json.dumps(head | {"crc32": zlib.crc32(body.encode())}) + "\n" + body)
+        assert_one_warning_and_a_runs(path)
+        assert path.read_text() == sound
+
+
+@pytest.mark.parametrize(
+    "content", ["[" * 100_000, '{"format": 1, "repo": null, "revision": "", "digest": "", "folder": "F"}'], ids=len
+)
+def test_a_damaged_pointer_to_a_pull_costs_only_the_pull(local_cache, content):
+    store_times(new_op("a"), torch=10, a=1)
+    (local_cache / "pulled" / ("0" * 32)).mkdir(parents=True)
+    (path := local_cache / "pulled" / "current.json").write_text(content.replace("F", "0" * 32))
+    assert_one_warning_and_a_runs(path)
+
+
+def test_a_killed_writers_draft_is_cleared_and_a_live_ones_is_not(local_cache):
+    folder = local_cache / "records" / "scale"
+    if not (writer := os.fork()):
+        os.fsync = lambda file: os.kill(os.getpid(), signal.SIGSTOP)
+        try:
+            write_atomically(folder / "never.parquet", b"half")
+        finally:
+            os._exit(1)
+    try:
+        os.waitpid(writer, os.WUNTRACED)
+        (live,) = folder.iterdir()
+        names = (f".{'a' * 32}.tmp", f".{'b' * 32}-elsewhere-{2**29}.tmp", ".mine.tmp")
+        old, recent, foreign = (folder / name for name in names)
+        for path in (old, recent, foreign):
+            path.touch()
+        for path in (old, live, foreign):
+            os.utime(path, (0, 0))
+        new_op()(*inputs())
+        assert set(folder.iterdir()) == {live, recent, foreign}
+    finally:
+        os.kill(writer, signal.SIGKILL)
+        os.waitpid(writer, 0)
+    new_op()(*inputs())
+    assert set(folder.iterdir()) == {recent, foreign}
 
 
 def test_records_that_cannot_be_stored_still_count_in_this_process(local_cache):

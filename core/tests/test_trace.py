@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 
 import pytest
@@ -12,6 +13,7 @@ from popcorn.workload.items import read_workload
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning", "ignore::popcorn.FallbackWarning")
 x, weight = inputs()
 LINE = '{"op": "scale", "dims": {"rows": 8, "hidden": 64}, "dtype": "bf16", "grad": true}'
+ATTENTION = dict.fromkeys(popcorn.KERNELS["attn"].spec.dims, 8)
 
 
 def test_a_trace_counts_calls_choices_and_fallbacks_of_every_thread(capsys, tmp_path):
@@ -95,6 +97,8 @@ def test_a_workload_reads_alike_however_it_is_saved(content, tmp_path):
         ({"grad": "yes"}, '"grad" must be'),
         ({"grad": ["bias"]}, "unknown floating tensor 'bias'"),
         ({"autocast": "fp32"}, "bf16 or fp16"),
+        ({"options": {"gain": True}}, "gain must be a number, got true"),
+        ({"op": "attn", "dims": ATTENTION, "options": {"window_size": True}}, "window_size must be a number"),
         ({"calls": 0}, '"calls" must be'),
     ],
 )
@@ -104,6 +108,20 @@ def test_a_bad_line_is_named_by_number(change, message, tmp_path):
     (tmp_path / "work").write_text(f"{LINE}\r\n\r\n{bad}\r\n", newline="")
     with pytest.raises(popcorn.FileFormatError, match=f"work, line 3: .*{message}"):
         read_workload(tmp_path / "work")
+
+
+@pytest.mark.parametrize(
+    "long", ['"' + "a b" * 300_000 + '"', "[" * 100_000, "[" + "1," * 9999 + "1]", "9" * 9999], ids=len
+)
+def test_a_long_key_or_value_is_refused_anywhere_and_never_echoed(long, tmp_path):
+    new_op()(x, weight)
+    popcorn.freeze(path := tmp_path / "file")
+    for text, read in [(path.read_text(), popcorn.load_frozen), (LINE, read_workload)]:
+        for word in re.finditer(r'"[^"]*"|[\w.]+', text):
+            path.write_text(text[: word.start()] + long + text[word.end() :])
+            with pytest.raises(popcorn.FileFormatError, match=r"line \d") as refusal:
+                read(path)
+            assert len(str(refusal.value)) < len(str(path)) + 500
 
 
 def test_an_empty_missing_or_oversized_workload_is_refused(tmp_path, monkeypatch):

@@ -205,3 +205,21 @@ def test_the_reading_commands(capsys):
     with pytest.raises(SystemExit):
         main(["--version"])
     assert capsys.readouterr().out == f"popcorn {popcorn.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("{}", "fill {}", "fill --backend {}", "fill --limit {}", "fill --device {}", "fill --shard {}", "fill --{}"),
+        *("fill --import {}", "fill --workload {}", "merge {}", "export {}", "loop status {}", "pull --{}"),
+        *("explain softmax {}", "explain softmax rows={}", "explain softmax --dtype {}", "explain attn causal={}"),
+    ],
+)
+@pytest.mark.parametrize("long", ["z" * 100_000, "z z\n" * 25_000, "-" * 100_000 + "1"], ids=["word", "lines", "signs"])
+def test_a_long_argument_is_refused_and_never_echoed(line, long, capsys):
+    try:
+        code = main([word.format(long) for word in line.split()])
+    except SystemExit as stop:
+        code = stop.code
+    out, err = capsys.readouterr()
+    assert code in (2, 3) and "error" in err and len(out + err) < 6000

@@ -66,3 +66,27 @@ def test_tune_needs_a_function_that_calls_an_op():
         popcorn.tune(lambda: None)
     with pytest.raises(popcorn.ArgumentError, match="expected a function"):
         popcorn.tune(torch.ones(1))
+
+
+@pytest.mark.parametrize("value", [0, -1, True, float("nan"), "2"])
+def test_a_budget_and_workers_must_be_positive_numbers(value):
+    wrong = [("budget", value), ("workers", value), ("workers", 0.5), ("workers", 2.5), ("workers", float("inf"))]
+    for name, given in wrong:
+        with pytest.raises(popcorn.ArgumentError, match=f"'{name}': expected a positive"):
+            popcorn.tune(pytest.fail, **{name: given})
+
+
+def test_a_spent_budget_says_what_is_left():
+    op, x = popcorn.register_kernel("mine")(twice), torch.ones(3, 8)
+    op.register("quick")(twice)
+    op.definition.implementations = {name: op.definition.named(name) for name in ("torch", "quick")}
+    tuning = popcorn.tune(lambda: (op(x), softmax(x)), budget=1e-9)
+    everything = {
+        ("mine", "torch"),
+        ("mine", "quick"),
+        *(("softmax", name) for name in softmax.available_backends("cpu")),
+    }
+    assert tuning.records == () and {(each.op, each.impl) for each in tuning.left} == everything
+    assert f"budget ran out with {len(everything)} left" in repr(tuning) and "mine[quick] (1)" in repr(tuning)
+    tuning = popcorn.tune(lambda: op(x), budget=600.0, workers=1.0)
+    assert tuning.left == () and len(tuning.records) == 2 and "budget" not in repr(tuning)

@@ -114,6 +114,8 @@ def _option(spec: OpSpec, option: OptionParam, value: Any) -> Any:
         return None
     plain = int if option.integer else float
     numeric = type(value) is plain or isinstance(value, numbers.Integral if option.integer else numbers.Real)
+    # True as a window or an index is always a slip, while False as a rate reads as none.
+    numeric = numeric and not (option.integer and isinstance(value, bool))
     if not (numeric and role.low <= value <= role.high):
         _refuse(spec, option.name, expectation(role, option.integer), repr(value))
     return plain(value)

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from popcorn.errors import StoreError
 from popcorn.evidence.cost import cost_us
 from popcorn.evidence.environment import Environment
-from popcorn.evidence.record import FAILURES, FORMAT_VERSION, Fingerprints, Record, Size, Timing, distinct
+from popcorn.evidence.field_types import DAMAGE, well_typed
+from popcorn.evidence.record import FAILURES, FORMAT_VERSION, Fingerprints, Record, Size, Status, Timing, distinct
 
 Sources = dict[str, int]
 _NOTHING_MORE = (None, False)
@@ -38,7 +39,7 @@ class Entry(NamedTuple):
     impl: str
     library: str
     fingerprints: Fingerprints
-    status: str
+    status: Status
     reason: str
     thorough: bool
     breach: bool
@@ -114,7 +115,8 @@ def _rank(entry: Entry) -> tuple[Any, ...]:
     return (entry.status != "pass", cost, entry.impl, entry.library, entry.fingerprints)
 
 
-def decode(path: Path, content: bytes) -> tuple[list[Entry], Sources]:
+def decode(path: Path, content: bytes, trusted: bool = False) -> tuple[list[Entry], Sources]:
+    """Checking each field takes longer than reading it, so a `trusted` file is spared that."""
     head, _, body = content.partition(b"\n")
     try:
         header = json.loads(head)
@@ -122,8 +124,9 @@ def decode(path: Path, content: bytes) -> tuple[list[Entry], Sources]:
             raise NewerCacheError(f"{path} has the newer format {header['format']}: upgrade popcorn-dispatch")
         if header["crc32"] != zlib.crc32(body):
             raise ValueError("checksum")
-        return [entry for line in body.splitlines() for entry in _entries(json.loads(line))], dict(header["sources"])
-    except (KeyError, TypeError, ValueError) as error:
+        entries = [entry for line in body.splitlines() for entry in _entries(json.loads(line))]
+        return entries if trusted else list(map(well_typed, entries)), dict(header["sources"])
+    except DAMAGE as error:
         raise StoreError(f"{path} is damaged: delete it, and it is rebuilt from the records") from error
 
 

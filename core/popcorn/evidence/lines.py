@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from popcorn.declare.messages import shortened
 from popcorn.errors import FileFormatError, StoreError
 from popcorn.evidence.files import write_atomically
 
@@ -14,6 +15,7 @@ Item = TypeVar("Item")
 Location = str | os.PathLike[str]
 
 MOST_BYTES = 2**25
+LONGEST_VALUE = 1000
 
 
 def read_lines(location: Location, parse: Callable[[dict[str, Any]], Item]) -> list[Item]:
@@ -27,12 +29,19 @@ def read_lines(location: Location, parse: Callable[[dict[str, Any]], Item]) -> l
         try:
             if not line.startswith("{"):
                 raise ValueError(f"expected one JSON object on each line, in braces, got {line[:20]!r}")
-            items.append(parse(json.loads(line, object_pairs_hook=_unrepeated)))
+            items.append(parse(json.loads(line, object_pairs_hook=_checked_object)))
         except json.JSONDecodeError as error:
             raise FileFormatError(f"{path}, line {number}: not JSON: {error.msg} at column {error.colno}") from None
-        except (ValueError, RecursionError) as error:
-            raise FileFormatError(f"{path}, line {number}: {error}") from None
+        except RecursionError:
+            raise FileFormatError(f"{path}, line {number}: its brackets nest too deeply") from None
+        except ValueError as error:
+            raise FileFormatError(f"{path}, line {number}: {shortened(str(error), 400)}") from None
     return items
+
+
+def require_short(name: str, value: object) -> None:
+    if len(text := repr(value)) > LONGEST_VALUE:
+        raise ValueError(f"{shortened(name)} is over the limit of {LONGEST_VALUE:,} characters: {shortened(text)}")
 
 
 def _text(path: Path) -> str:
@@ -47,9 +56,11 @@ def _text(path: Path) -> str:
     return content.decode("utf-16" if wide else "utf-8", errors="replace")
 
 
-def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _checked_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
+        if not isinstance(value, dict):
+            require_short(f'"{key}"', value)
         if key in fields:
             raise ValueError(f"{key!r} is given twice")
         fields[key] = value

@@ -1,5 +1,6 @@
 """Records on disk: immutable Parquet files. The call path imports this only when a cache is out of date."""
 
+import contextlib
 import hashlib
 import re
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from popcorn.errors import StoreError
+from popcorn.evidence.field_types import DAMAGE, well_typed
 from popcorn.evidence.files import write_atomically
 from popcorn.evidence.record import FORMAT_VERSION, Record
 
@@ -49,12 +50,19 @@ def write(folder: Path, records: Sequence[Record]) -> Path:
     return path
 
 
-def read(path: Path, content: bytes) -> list[Record]:
+def read(path: Path, content: bytes) -> tuple[list[Record], str | None]:
+    """The sound records, and what is wrong with the rest of the file."""
+    remedy = "delete it, then run `popcorn fill` to measure again"
     try:
         file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
-        version = int(file.schema_arrow.metadata[b"popcorn.format"])
-        if version <= FORMAT_VERSION:
-            return [Record.from_row(row) for row in file.read(use_threads=False).to_pylist()]
-    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
-        raise StoreError(f"{path} is damaged: delete it, then run `popcorn fill` to measure again") from error
-    raise StoreError(f"{path} has the newer format {version}: upgrade popcorn-dispatch to read it")
+        if (version := int(file.schema_arrow.metadata[b"popcorn.format"])) > FORMAT_VERSION:
+            return [], f"{path} has the newer format {version}: upgrade popcorn-dispatch to read it"
+        rows = file.read(use_threads=False).to_pylist()
+    except (pa.ArrowException, OSError, *DAMAGE):
+        return [], f"{path} is damaged: {remedy}"
+    records = []
+    for row in rows:
+        with contextlib.suppress(*DAMAGE):
+            records.append(well_typed(Record.from_row(row)))
+    lost = len(rows) - len(records)
+    return records, f"{path} has {lost} of its {len(rows)} records damaged: {remedy}" if lost else None

@@ -13,7 +13,8 @@ from typing import Literal, NamedTuple
 
 from popcorn.errors import StoreError
 from popcorn.evidence import cache
-from popcorn.evidence.files import write_atomically
+from popcorn.evidence.field_types import DAMAGE, well_typed
+from popcorn.evidence.files import clear_drafts, write_atomically
 from popcorn.evidence.record import FORMAT_VERSION, Record, distinct
 
 Origin = Literal["local", "pulled", "shipped"]
@@ -56,8 +57,10 @@ class Store:
         """From the cache if it matches the records; otherwise from the records, and the cache is rewritten."""
         contents = self._contents(op)
         path, may_write = self.cache_path(op), not self.read_only
+        for folder in (path.parent, self.records_folder(op)) if may_write else ():
+            clear_drafts(folder)
         try:
-            entries, sources = cache.decode(path, path.read_bytes())
+            entries, sources = cache.decode(path, path.read_bytes(), trusted=self.origin == "shipped")
             if sources == _checksums(contents):
                 return entries
         except (FileNotFoundError, NotADirectoryError):
@@ -126,11 +129,12 @@ class Store:
 
         records, readable = [], {}
         for name, content in contents.items():
-            try:
-                records += segments.read(self.records_folder(op) / name, content)
+            sound, problem = segments.read(self.records_folder(op) / name, content)
+            records += sound
+            if problem:
+                self.problems.append(problem)
+            else:
                 readable[name] = content
-            except StoreError as error:
-                self.problems.append(str(error))
         return distinct(record for record in records if record.op == op), _checksums(readable)
 
     def _unreadable(self, path: Path, error: OSError) -> None:
@@ -180,12 +184,12 @@ def last_pull() -> Pull | None:
         fields = json.loads(path.read_bytes())
         if fields["format"] > FORMAT_VERSION:
             raise StoreError(f"{path} has the newer format {fields['format']}: upgrade popcorn-dispatch")
-        pull = Pull(**fields)
+        pull = well_typed(Pull(**fields))
         if not re.fullmatch("[0-9a-f]{32}", pull.folder) or not path.with_name(pull.folder).is_dir():
             raise ValueError(pull.folder)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, KeyError, TypeError, ValueError) as error:
+    except (OSError, *DAMAGE) as error:
         raise StoreError(f"{path} is damaged or cannot be read: run `popcorn pull` again") from error
     return pull
 

@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from popcorn.declare.messages import unknown_name
+from popcorn.errors import UnknownOpError
 from popcorn.implementations.definition import OpDefinition
 
 _PACKAGE = "popcorn.kernels"
@@ -28,6 +30,8 @@ def built_in_modules() -> dict[str, str]:
 
 class _Catalog(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise UnknownOpError(name, unknown_op(name))
         if name in built_in_modules():
             importlib.import_module(built_in_modules()[name])
         return loaded[name]
@@ -46,6 +50,10 @@ class _Catalog(Mapping[str, Any]):
 
 
 CATALOG = _Catalog()
+
+
+def unknown_op(name: object) -> str:
+    return unknown_name("op", name, CATALOG, "; an op of your own must be imported first")
 
 
 def find(name: str, module: str) -> Any:

@@ -9,6 +9,7 @@ import torch
 
 from popcorn.declare.case import Case
 from popcorn.declare.kinds import read_kind
+from popcorn.declare.messages import nearest, shortened
 from popcorn.declare.spec import Arguments, Dims, OpSpec
 from popcorn.errors import DispatchError
 from popcorn.evidence.cache import Entry
@@ -49,8 +50,8 @@ class OpDefinition:
 
     def named(self, name: str) -> Implementation:
         if not isinstance(name, str) or name not in self.implementations:
-            known = ", ".join(self.implementations)
-            raise DispatchError(f"{self.spec.name} has no backend {name!r}: it has {known}")
+            remedy = nearest(name, self.implementations) or f"it has {', '.join(self.implementations)}"
+            raise DispatchError(f"{self.spec.name} has no backend {shortened(repr(name))}: {remedy}")
         return self.implementations[name]
 
     def staleness(self, evidence: Record | Entry) -> str | None:

@@ -1,6 +1,5 @@
 """A workload file: one case a line, as a trace writes it or a person types it."""
 
-import difflib
 import json
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -9,13 +8,14 @@ import torch
 
 from popcorn.declare.binding import bind
 from popcorn.declare.case import Case, dtype_named, spelled_dtype
+from popcorn.declare.messages import unknown_name
 from popcorn.declare.options import Choice
 from popcorn.declare.plan import usual_case
 from popcorn.declare.shapes import ROWS, shape_of
-from popcorn.declare.spec import OpSpec
+from popcorn.declare.spec import OpSpec, OptionParam
 from popcorn.errors import FileFormatError
-from popcorn.evidence.lines import Location, read_lines
-from popcorn.implementations.catalog import CATALOG, definition_of
+from popcorn.evidence.lines import Location, read_lines, require_short
+from popcorn.implementations.catalog import CATALOG, definition_of, unknown_op
 
 FIELDS = ("op", "dims", "dtype", "dtypes", "options", "grad", "autocast", "calls")
 MOST_ELEMENTS = 2**40
@@ -54,7 +54,8 @@ def parse_item(fields: dict[str, Any]) -> Item:
     _known("field", fields, FIELDS)
     if not isinstance(name := fields.get("op"), str):
         raise ValueError('expected "op", with an op\'s name')
-    _known("op", [name := name.strip()], CATALOG, "; an op of your own must be imported first")
+    if (name := name.strip()) not in CATALOG:
+        raise ValueError(unknown_op(name))
     spec = definition_of(name).spec
     if type(calls := _unquoted(fields.get("calls", 1))) is not int or calls < 1:
         raise ValueError(f'"calls" must be a positive whole number, got {calls!r}')
@@ -79,6 +80,11 @@ def parse_item(fields: dict[str, Any]) -> Item:
 
 def checked(spec: OpSpec, case: Case) -> Case:
     """Binding weightless tensors applies the same checks as a real call."""
+    for option in spec.options:
+        value = case.options[option.name]
+        require_short(option.name, value)
+        if isinstance(value, bool) and _is_numeric(option):
+            raise ValueError(f"{option.name} must be a number, got {json.dumps(value)}")
     if max(spec.element_counts(case)) > MOST_ELEMENTS:
         raise ValueError("a tensor of these sizes is over the limit of 2^40 elements")
     arguments: dict[str, Any] = {param.name: None for param in spec.tensors} | case.options
@@ -87,6 +93,11 @@ def checked(spec: OpSpec, case: Case) -> Case:
         arguments[param.name] = torch.empty(shape, dtype=dtype_named(case.dtypes[param.name]), device="meta")
     bound = bind(spec, arguments)[0]
     return case._replace(dims=bound.dims, options=bound.options)
+
+
+def _is_numeric(option: OptionParam) -> bool:
+    kinds = set(map(type, option.role.values)) if isinstance(option.role, Choice) else {float}
+    return bool not in kinds and (option.integer or not kinds.isdisjoint((int, float)))
 
 
 def _shown(spec: OpSpec, dim: str) -> str:
@@ -103,12 +114,10 @@ def _unquoted(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
 
 
-def _known(what: str, names: Collection[str], known: Collection[str], hint: str = "") -> None:
+def _known(what: str, names: Collection[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
-            close = difflib.get_close_matches(name.lower(), list(known), n=1)
-            remedy = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known) or 'none'}{hint}"
-            raise ValueError(f"unknown {what} {name!r}: {remedy}")
+            raise ValueError(unknown_name(what, name, known))
 
 
 def _dims(spec: OpSpec, fields: dict[str, Any], usual: Case) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 from popcorn.call.op import Op
 from popcorn.call.registry import KERNELS
+from popcorn.declare.messages import unknown_name
 from popcorn.implementations.catalog import built_in_modules
 
 __all__ = list(built_in_modules())
@@ -9,7 +10,7 @@ __all__ = list(built_in_modules())
 
 def __getattr__(name: str) -> Op:
     if name not in built_in_modules():
-        raise AttributeError(f"popcorn.kernels has no op {name!r}: it has {', '.join(built_in_modules())}")
+        raise AttributeError(f"popcorn.kernels: {unknown_name('op', name, built_in_modules())}")
     op = globals()[name] = KERNELS[name]
     return op
 

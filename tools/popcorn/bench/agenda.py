@@ -1,6 +1,7 @@
 """Works out what `fill` has to measure, and groups it so that each kernel compiles in one worker only."""
 
 import itertools
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import torch
 from popcorn import DeclarationError, Op
 from popcorn.bench.cluster.shards import Shard
 from popcorn.bench.lookup import unknown
-from popcorn.bench.terminal import CommandError, Exit, say
+from popcorn.bench.terminal import CommandError, Exit
 from popcorn.checks.tasks import Job, Task
 from popcorn.checks.untuned import labelled
 from popcorn.declare.case import Case, dtype_named
@@ -23,6 +24,8 @@ from popcorn.implementations.backends import manifests
 from popcorn.implementations.implementation import Implementation
 from popcorn.measure.probe import WHOLE_LIMIT
 from popcorn.workload.items import Item
+
+_log = logging.getLogger(__name__)
 
 
 class Step(NamedTuple):
@@ -64,7 +67,7 @@ def implementations(
             lack = " This machine has no CUDA GPU." if not torch.cuda.is_available() and "cuda" in reason else ""
             if all(named):
                 raise CommandError(f"backend {name!r} {reason}.{lack}", Exit.CANNOT_RUN)
-            say(f"skipped: part of backend {name!r} {reason}.{lack}", stderr=True)
+            _log.info(f"skipped: part of backend {name!r} {reason}.{lack}")
     chosen = {}
     for op in ops:
         if runnable := [impl for impl in asked.get(op.name, ()) if not refusals[impl]]:
@@ -84,7 +87,7 @@ def steps(
         except DeclarationError as error:
             if len(ops) == 1:
                 raise
-            say(f"skipped: {error}", stderr=True)
+            _log.info(f"skipped: {error}")
             continue
         places: dict[int, dict[Any, int]] = defaultdict(dict)
         for planned in cases[:limit]:

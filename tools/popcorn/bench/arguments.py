@@ -4,7 +4,9 @@ import argparse
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+from popcorn.bench.terminal import brief
 
 CASE_SECONDS = 300.0
 EXIT_CODES = """exit codes:
@@ -32,8 +34,13 @@ def path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(brief(message))
+
+
 def new_parser(program: str, description: str | None, exit_codes: str = EXIT_CODES) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(program, description=description, epilog=exit_codes, formatter_class=_RAW)
+    return _Parser(program, description=description, epilog=exit_codes, formatter_class=_RAW)
 
 
 class Commands:

@@ -34,7 +34,7 @@ def _dtype(word: str | None, device: torch.device) -> str:
 def _value(text: str) -> Any:
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return {"true": True, "false": False}.get(text.lower(), text)
 
 

@@ -12,7 +12,7 @@ from popcorn.bench import choices, merge, reports
 from popcorn.bench.arguments import Commands, new_parser, path, seconds
 from popcorn.bench.cluster.plan_arguments import add_plan_arguments
 from popcorn.bench.cluster.shards import Shard
-from popcorn.bench.terminal import CommandError, Exit, say, showing_logs
+from popcorn.bench.terminal import CommandError, Exit, brief, say, showing_logs
 from popcorn.errors import ArgumentError, DeclarationError, FileFormatError, PopcornError
 from popcorn.implementations.user_modules import import_modules
 
@@ -86,7 +86,7 @@ def run_command(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> 
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
     except (PopcornError, OSError) as error:
-        say(f"popcorn: error: {error}", stderr=True)
+        say(f"popcorn: error: {brief(error)}", stderr=True)
         if isinstance(error, CommandError):
             return error.code
         return Exit.USAGE if isinstance(error, ArgumentError | DeclarationError | FileFormatError) else Exit.CANNOT_RUN

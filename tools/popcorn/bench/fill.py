@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import logging
 import math
 import os
 import signal
@@ -23,6 +24,7 @@ from popcorn.evidence.record import FAILURES, Record, distinct
 from popcorn.evidence.store import Store, all_stores, local_store
 from popcorn.workload.items import Item, read_workload
 
+_log = logging.getLogger(__name__)
 STATUSES = ("pass", "fail", "crash", "timeout", "oom", "skip")
 _MOST_FAILURES_SHOWN = 20
 _MOST_WORKERS = 16
@@ -43,7 +45,7 @@ def run(args: argparse.Namespace) -> Exit:
     else:
         groups = _groups(devices, lambda device: agenda.jobs(ops, backends, device, *request))
     for problem in dict.fromkeys(problem for each in known for problem in each.problems):
-        say(f"warning: {problem}", stderr=True)
+        _log.warning(f"{problem}")
     if not (total := _size(groups)):
         places = " and ".join(str(environment_of(group.devices[0])) for group in groups)
         cases = f"every case of shard {args.shard}" if args.shard else "every case"
@@ -90,7 +92,7 @@ def _groups(devices: Sequence[torch.device], jobs_for: Callable[[torch.device], 
         except CommandError as error:
             if error.code != Exit.CANNOT_RUN or (number == len(alike) and not groups):
                 raise
-            say(f"skipped {place.model}: {error}", stderr=True)
+            _log.info(f"skipped {place.model}: {error}")
     return groups
 
 
@@ -198,7 +200,7 @@ def _progress(total: int) -> Iterator[Callable[[Outcome], None]]:
             done, task = int(progress.tasks[0].completed), progress.tasks[0]
             # A log has no bar, so it gets a line for each tenth.
             if not progress.console.is_terminal and total > 10 and done * 10 // total > (done - 1) * 10 // total:
-                say(f"{done}/{total} after {task.elapsed:.0f} s", stderr=True)
+                _log.info(f"{done}/{total} after {task.elapsed:.0f} s")
 
         yield advance
 
@@ -211,7 +213,7 @@ def _report(journal: Journal, total: int) -> Exit:
     if len(failures) > _MOST_FAILURES_SHOWN:
         say(f"and {len(failures) - _MOST_FAILURES_SHOWN} more failures, which `popcorn export` lists")
     for problem in journal.problems:
-        say(f"error: {problem}", stderr=True)
+        _log.error(f"{problem}")
     left = f" {total - journal.finished} cases are left: run it again to go on." if journal.finished < total else ""
     say(f"{len(journal.records)} records written, {len(failures)} of them failures.{left}")
     return Exit.CANNOT_RUN if journal.problems else Exit.FAILED if failures else Exit.OK

@@ -1,12 +1,12 @@
 """Turns what a user typed into ops, backends and devices."""
 
-import difflib
 from collections.abc import Iterable, Sequence
 
 import torch
 
 from popcorn import KERNELS, Op
 from popcorn.bench.terminal import CommandError, Exit
+from popcorn.declare.messages import unknown_name
 from popcorn.evidence.environment import default_device, resolve_device
 
 
@@ -15,10 +15,7 @@ def split_names(words: Iterable[str]) -> list[str]:
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> CommandError:
-    known = list(known)
-    close = difflib.get_close_matches(name.lower(), known, n=1)
-    hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
-    return CommandError(f"unknown {what} {name!r}: {hint}")
+    return CommandError(unknown_name(what, name, known))
 
 
 def ops_named(words: Sequence[str]) -> list[Op]:

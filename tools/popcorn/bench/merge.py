@@ -1,6 +1,7 @@
 """`popcorn merge`: combines folders of results into one, with its dispatch cache; or checks one."""
 
 import argparse
+import logging
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from popcorn.evidence.files import write_atomically
 from popcorn.evidence.record import REFERENCE, Record, distinct
 from popcorn.evidence.store import Store, local_store, shipped_store
 
+_log = logging.getLogger(__name__)
 # The same reference on the same model of device should take about the same time in any environment.
 DISAGREEMENT = 1.25
 
@@ -72,7 +74,7 @@ def merge(sources: Sequence[Store], out: Store, prune: bool) -> Exit:
         everything += records
     show_table(f"Merged into {out.root}", ["op", "records", "passes", "others", "stale", "environments"], rows)
     for line in disagreements(everything):
-        say(f"warning: {line}", stderr=True)
+        _log.warning(f"{line}")
     return Exit.OK
 
 
@@ -101,7 +103,7 @@ def check(store: Store) -> Exit:
             problems.append(f"{path} does not match the records: run `popcorn merge {store.root} --out {store.root}`")
         stale.update((op, record.impl, str(staleness(record))) for record in _still_stale(op, records))
     for problem in dict.fromkeys([*store.problems, *problems]):
-        say(f"error: {problem}", stderr=True)
+        _log.error(f"{problem}")
     if stale:
         rows = [[*key, count] for key, count in sorted(stale.items())]
         show_table("Stale evidence", ["op", "implementation", "why", "records"], rows)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import logging
 import math
 import platform
 from collections import Counter
@@ -19,10 +20,12 @@ from popcorn.evidence.record import FAILURES, REFERENCE, Record, distinct
 from popcorn.evidence.store import Store, all_stores, last_pull, local_root, shipped_store
 from popcorn.implementations import backends
 
+_log = logging.getLogger(__name__)
+
 
 def _warn(stores: list[Store]) -> None:
     for problem in dict.fromkeys(problem for store in stores for problem in store.problems):
-        say(f"warning: {problem}", stderr=True)
+        _log.warning(f"{problem}")
 
 
 def export(args: argparse.Namespace) -> Exit:

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from popcorn.declare.messages import shortened
 from popcorn.errors import PopcornError
 
 _PIPED_WIDTH = 200
@@ -40,6 +41,11 @@ def console(stderr: bool = False) -> Console:
 
 def printable(text: str) -> str:
     return "".join(character if character.isprintable() or character == "\n" else "?" for character in text)
+
+
+def brief(error: object) -> str:
+    """An error may quote anything that was typed."""
+    return shortened("\n".join(shortened(line, 600) for line in str(error).split("\n")), 4000)
 
 
 def say(message: str, stderr: bool = False) -> None:

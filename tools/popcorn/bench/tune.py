@@ -2,50 +2,71 @@
 
 import contextlib
 import gc
+import logging
 import math
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from popcorn import KERNELS, ArgumentError, DispatchError, Explanation, Record, notices
 from popcorn.bench import agenda
 from popcorn.bench.arguments import CASE_SECONDS
-from popcorn.bench.terminal import say
 from popcorn.call.settings import settings, trace
 from popcorn.checks.tasks import Task
 from popcorn.declare import samples
 from popcorn.declare.case import Case
+from popcorn.declare.messages import shortened
 from popcorn.evidence.record import REFERENCE
 from popcorn.evidence.store import all_stores, local_store
 from popcorn.implementations.implementation import Implementation
 from popcorn.selection.objective import Criteria
 from popcorn.workload.items import Item
 
+_log = logging.getLogger(__name__)
+
+
+class Unmeasured(NamedTuple):
+    op: str
+    impl: str
+    case: Case
+
 
 @dataclass(frozen=True)
 class Tuning:
-    """`records` are the new ones. `choices` explains each traced case as dispatch now sees it."""
+    """`records` are the new ones. `choices` explains each traced case as dispatch now sees it.
+
+    `left` is what the budget had no time for.
+    """
 
     records: tuple[Record, ...]
     choices: tuple[Explanation, ...]
+    left: tuple[Unmeasured, ...] = ()
 
     def __repr__(self) -> str:
         lines = [f"{each.op}{each.case} runs {each.backend}" for each in self.choices]
         failures = [repr(record) for record in self.records if record.status != "pass"]
-        return "\n".join([*lines, *failures, f"{len(self.records)} new records"])
+        lines += [*failures, f"{len(self.records)} new records"]
+        if self.left:
+            counts = Counter(f"{each.op}[{each.impl}]" for each in self.left)
+            left = ", ".join(f"{name} ({count})" for name, count in counts.items())
+            lines.append(f"The budget ran out with {len(self.left)} left to measure: {left}. Tune again to go on.")
+        return "\n".join(lines)
 
 
 def tune(fn: Callable[[], object], *, budget: float | None = None, workers: int | None = None) -> Tuning:
     """Calls `fn` once, uncompiled. `budget` is in seconds; tuning again goes on where it stopped."""
     if not callable(fn):
         raise ArgumentError(f"tune: expected a function that runs your step, got {type(fn).__name__}")
-    for name, value in {"budget": budget, "workers": workers}.items():
-        if value is not None and not (isinstance(value, int | float) and value > 0):
-            raise ArgumentError(f"tune: argument '{name}': expected a positive number, got {value!r}")
+    for name, value, kind in [("budget", budget, "number of seconds"), ("workers", workers, "whole number")]:
+        positive = isinstance(value, int | float) and not isinstance(value, bool) and value > 0
+        if value is not None and not (positive and (name == "budget" or value % 1 == 0)):
+            raise ArgumentError(f"tune: argument '{name}': expected a positive {kind}, got {shortened(repr(value))}")
     deadline = time.monotonic() + (budget or math.inf)
     stance = getattr(torch.compiler, "set_stance", contextlib.nullcontext)
     with trace(quiet=True) as traced, stance("force_eager"), notices.silenced("no evidence", "borrowed evidence"):
@@ -53,13 +74,16 @@ def tune(fn: Callable[[], object], *, budget: float | None = None, workers: int 
     if not traced.cases:
         raise DispatchError("tune: nothing to measure, since the function called no op on plain tensors")
     records: list[Record] = []
+    left: list[Unmeasured] = []
     for device, items in traced.by_device().items():
         if device.type in ("cpu", "cuda") and os.name == "posix":
             records += _in_workers(items, device, workers, deadline)
-        records += _in_this_process(items, device, deadline)
+        measured, unmeasured = _in_this_process(items, device, deadline)
+        records += measured
+        left += unmeasured
     settings.changed()
     choices = [_choice(item, device) for device, items in traced.by_device().items() for item in items]
-    return Tuning(tuple(records), tuple(choices))
+    return Tuning(tuple(records), tuple(choices), tuple(left))
 
 
 def _asked_with(op: str, case: Case) -> list[Criteria]:
@@ -101,18 +125,24 @@ def _in_workers(items: list[Item], device: torch.device, workers: int | None, de
         groups = [pool.DeviceGroup([device], jobs)]
         fill.measure(groups, journal, (), workers and int(workers), CASE_SECONDS, deadline - time.monotonic())
     for problem in journal.problems:
-        say(f"warning: {problem}", stderr=True)
+        _log.warning(f"{problem}")
     for op in ops:
         op._router.look()
     return journal.records
 
 
-def _in_this_process(items: list[Item], device: torch.device, deadline: float) -> list[Record]:
+def _in_this_process(items: list[Item], device: torch.device, deadline: float) -> tuple[list[Record], list[Unmeasured]]:
+    """Takes whatever still lacks a record, so it also sees what the workers had no time for."""
     records: list[Record] = []
+    left = []
     for item in items:
         router = KERNELS[item.op]._router
         for impl in router.checks.lacking(None, item.case, device, timed=True):
-            if time.monotonic() < deadline and _could_run(impl, item.op, item.case):
+            if not _could_run(impl, item.op, item.case):
+                continue
+            if time.monotonic() >= deadline:
+                left.append(Unmeasured(item.op, impl.name, item.case))
+            else:
                 arguments = samples.draw(router.spec, item.case, device)
                 records += router.measure(partial(router.checks.ensure, impl.name, item.case, arguments, device, True))
-    return records
+    return records, left

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from popcorn.bench.cluster.shards import Shard
 from popcorn.bench.terminal import CommandError
+from popcorn.evidence.field_types import DAMAGE, well_typed
 from popcorn.evidence.files import write_atomically
 
 FILE = "submission.json"
@@ -35,10 +36,10 @@ class Submission:
             fields = json.loads(path.read_bytes())
             if (version := fields.pop("format")) > FORMAT:
                 raise CommandError(f"{path} has the newer format {version}: upgrade popcorn-dispatch")
-            return cls(folder, **fields)
+            return well_typed(cls(folder, **fields))
         except OSError as error:
             raise CommandError(f"{folder} is not a folder that `submit` made: {FILE}: {error.strerror}") from None
-        except (AttributeError, KeyError, TypeError, ValueError):
+        except DAMAGE:
             remedy = f"`popcorn merge {folder}/shards/*` still collects the results"
             raise CommandError(f"{path} is damaged: {remedy}") from None
 

@@ -5,6 +5,7 @@ import base64
 import gzip
 import hashlib
 import json
+import logging
 from importlib import resources
 from string import Template
 from typing import Any
@@ -17,6 +18,7 @@ from popcorn.evidence.files import write_atomically
 from popcorn.evidence.garbage import collection_paused
 from popcorn.evidence.store import all_stores
 
+_log = logging.getLogger(__name__)
 _SCRIPTS = ("dom", "model", "charts", "regions", "coverage", "views", "app")
 _LICENCES = ("chart.js-LICENSE.md", "kurkle-color-LICENSE.md")
 
@@ -38,7 +40,7 @@ def run(args: argparse.Namespace) -> Exit:
     except OSError as error:
         raise CommandError(f"cannot write {args.out}: {error.strerror}", Exit.CANNOT_RUN) from error
     for problem in data["warnings"]:
-        say(f"warning: {problem}", stderr=True)
+        _log.warning(f"{problem}")
     say(f"Wrote {args.out}: {len(data['ops'])} ops, {len(page) / 1e6:.2f} MB.")
     return Exit.OK
 

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import logging
 import math
 import os
 import subprocess
@@ -18,8 +19,9 @@ from popcorn.bench.loop.commands import DEFAULT_ROUNDS
 from popcorn.bench.loop.groups import ending, process_group
 from popcorn.bench.loop.history import EXIT_CODES, Attempt
 from popcorn.bench.loop.sources import Sources
-from popcorn.bench.terminal import CommandError, Exit, printable, say
+from popcorn.bench.terminal import CommandError, Exit, printable
 
+_log = logging.getLogger(__name__)
 # With only a budget, a command that has stopped editing would be called as fast as it returns.
 _MOST_IDLE_ROUNDS = 3
 _STANDARD_ERROR = 2
@@ -69,7 +71,7 @@ class _Session:
         attempt = self._loop.save(self._file, sources)
         try:
             attempt = self._loop.conclude(attempt, sources)
-            say(f"Attempt {attempt.number}, {attempt.outcome}: {attempt.reason}", stderr=True)
+            _log.info(f"Attempt {attempt.number}, {attempt.outcome}: {attempt.reason}")
         finally:
             if attempt.outcome != "kept":
                 self._revert(attempt, sources)
@@ -84,7 +86,7 @@ class _Session:
         loop = self._loop
         if (left := loop.child.deadline - time.monotonic()) <= 0:
             raise OutOfTime
-        say(f"Round {number}", stderr=True)
+        _log.info(f"Round {number}")
         with tempfile.TemporaryDirectory(prefix="popcorn-loop-") as folder:
             prompt, verdict = self._brief(Path(folder))
             told = {"OP": loop.op.name, "FILE": self._file, "ROUND": number, "PROMPT": prompt, "VERDICT": verdict}
@@ -131,9 +133,9 @@ def run(args: argparse.Namespace) -> int:
             for number in itertools.islice(itertools.count(1), rounds):
                 idle = idle + 1 if session.play(number).outcome == "unchanged" else 0
                 if rounds is None and idle == _MOST_IDLE_ROUNDS:
-                    say(f"Stopped: the agent made nothing new in {idle} rounds.", stderr=True)
+                    _log.info(f"Stopped: the agent made nothing new in {idle} rounds.")
                     break
         except OutOfTime:
-            say(f"Stopped: the budget of {args.budget:g} s is spent.", stderr=True)
+            _log.info(f"Stopped: the budget of {args.budget:g} s is spent.")
         (report.print_json if args.json else report.show_summary)(report.summary(loop.history))
     return EXIT_CODES["kept" if session.kept else "not faster"]

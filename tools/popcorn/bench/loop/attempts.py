@@ -3,6 +3,7 @@
 import argparse
 import functools
 import inspect
+import logging
 import math
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -17,12 +18,14 @@ from popcorn.bench.loop.contenders import Saved
 from popcorn.bench.loop.evaluation import Order, Timed, evaluate
 from popcorn.bench.loop.history import EXIT_CODES, Attempt, History, basis_of
 from popcorn.bench.loop.sources import Sources
-from popcorn.bench.terminal import CommandError, Exit, say
+from popcorn.bench.terminal import CommandError, Exit
 from popcorn.declare.plan import plan
 from popcorn.evidence.environment import environment_of
 from popcorn.evidence.store import local_store
 from popcorn.evidence.syntax import digest
 from popcorn.workload.items import read_workload
+
+_log = logging.getLogger(__name__)
 
 
 def one_op(name: str) -> Op:
@@ -122,7 +125,7 @@ class Loop:
             return replace(attempt, outcome="unchanged", reason=reason)
         candidate = Saved("the candidate", self.history.saved(attempt), Path(attempt.file).parent)
         order = Order(self.op.name, self.basis, self.device, self.timed, candidate, self.incumbent())
-        say(f"Judging attempt {attempt.number} at {self.op.name} on {self.place}", stderr=True)
+        _log.info(f"Judging attempt {attempt.number} at {self.op.name} on {self.place}")
         finding = self.child.call(functools.partial(evaluate, order), self.history.log(attempt))
         local_store().append(finding.records)
         return replace(attempt, **finding.verdict)
@@ -136,7 +139,7 @@ class Loop:
         """An edit to comments alone is left in place."""
         folder = self.history.folder_of(attempt.number)
         if rejected.code != to.code and to.restore(Path(attempt.file).parent, rejected, folder / "overwritten"):
-            say(f"Reverted {attempt.file}. The edit is saved in {folder}", stderr=True)
+            _log.info(f"Reverted {attempt.file}. The edit is saved in {folder}")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -149,6 +152,6 @@ def run(args: argparse.Namespace) -> int:
             if kept := loop.kept_in(file):
                 loop.revert(attempt, sources, kept)
             else:
-                say(f"The best so far is not from {file}, so that is left as it is.", stderr=True)
+                _log.info(f"The best so far is not from {file}, so that is left as it is.")
         report.show_attempt(loop.history, attempt, args.json)
     return EXIT_CODES[attempt.outcome]

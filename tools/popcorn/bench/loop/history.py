@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from popcorn import Op
 from popcorn.bench.terminal import CommandError, Exit
+from popcorn.evidence.field_types import DAMAGE, well_typed
 from popcorn.evidence.files import write_atomically
 from popcorn.evidence.record import JUDGE_VERSION
 from popcorn.evidence.store import local_root
@@ -110,6 +111,6 @@ def _read(path: Path) -> Attempt:
             raise CommandError(f"{path} has a newer format: upgrade popcorn-dispatch", Exit.CANNOT_RUN)
         if fields["outcome"] not in EXIT_CODES:
             raise ValueError(fields["outcome"])
-        return Attempt(**fields)
-    except (KeyError, TypeError, ValueError) as error:
+        return well_typed(Attempt(**fields))
+    except DAMAGE as error:
         raise CommandError(f"{path} is damaged: delete it to go on without that attempt", Exit.CANNOT_RUN) from error

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import logging
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from popcorn.declare.case import Case
 from popcorn.declare.samples import draw
 from popcorn.measure.timer import Step
 
+_log = logging.getLogger(__name__)
 _WARM_UPS, _CALLS = 3, 5
 _LONGEST_NAME = 80
 
@@ -130,7 +132,7 @@ def _under_nsight(loop: Loop, order: _Order, folder: Path) -> list[nsight.Launch
         problem = str(error)
     text = report.read_text(errors="replace")
     if not (launches := nsight.launches(text)):
-        say(f"warning: Nsight Compute gave no figures: {' '.join(nsight.messages(text)) or problem}", stderr=True)
+        _log.warning(f"Nsight Compute gave no figures: {' '.join(nsight.messages(text)) or problem}")
     return launches
 
 

@@ -1,6 +1,7 @@
 """`targets`: ranks ops by how far their fastest implementation is from the roofline."""
 
 import argparse
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,6 +23,8 @@ from popcorn.evidence.position import Position
 from popcorn.evidence.record import Timing
 from popcorn.evidence.store import all_stores
 from popcorn.workload.items import Item, read_workload
+
+_log = logging.getLogger(__name__)
 
 
 class _Point(NamedTuple):
@@ -94,7 +97,7 @@ def _entries(names: set[str]) -> dict[str, Entries]:
     stores = all_stores()
     found = {name: entries for name in sorted(names) if (entries := entries_in(stores, name))}
     for problem in (problem for store in stores for problem in store.problems):
-        say(f"warning: {problem}", stderr=True)
+        _log.warning(f"{problem}")
     return found
 
 

@@ -1,6 +1,7 @@
 """Prints the matrix, or keeps docs/support.md and the README's counts in step with it."""
 
 import argparse
+import logging
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from popcorn.evidence.files import write_atomically
 from popcorn.evidence.store import shipped_store
 from popcorn.implementations.catalog import built_in_modules
 
+_log = logging.getLogger(__name__)
 Table = tuple[list[str], list[list[str]]]
 
 START, END = b"<!-- counts -->", b"<!-- /counts -->"
@@ -49,7 +51,7 @@ def run(args: argparse.Namespace) -> Exit:
             say(f"Wrote {path}")
         else:
             remedy = f"popcorn matrix --write {shlex.quote(str(checkout))}"
-            say(f"error: {path} does not match the records: run `{remedy}`", stderr=True)
+            _log.error(f"{path} does not match the records: run `{remedy}`")
     if not outdated:
         say("The support matrix and the README's counts are current.")
     return Exit.FAILED if outdated and args.check else Exit.OK
