@@ -5,13 +5,14 @@ import torch
 from judging import assert_passes, small_case
 
 from popcorn import KERNELS, DispatchError
-from popcorn.backends.fla.offers.layers import ADAPTERS
+from popcorn.backends.fla import MANIFEST
 from popcorn.declare.samples import draw
 from popcorn.measure.judge import judge
 from popcorn.measure.trial import as_outputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:Triton is not supported")
-OPS = [adapter.op for adapter in ADAPTERS]
+MODULES = ("activation", "norm", "norm_linear", "linear", "positional", "loss")
+OPS = [adapter.op for adapter in MANIFEST.adapters if adapter.entry.partition(":")[0] in MODULES]
 LOSS_OPTIONS = {"ignore_index": 3, "label_smoothing": 0.1, "softcap": 2.5}
 UNUSUAL = [
     ("add_rms_norm", {"eps": 0.1, "offset": 1.0}),

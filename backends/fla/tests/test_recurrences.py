@@ -5,7 +5,7 @@ import torch
 from judging import assert_passes, small_case
 
 from popcorn import KERNELS, ArgumentError, DispatchError
-from popcorn.backends.fla.offers import recurrences
+from popcorn.backends import fla as offered
 from popcorn.declare.manifest import FORWARD_ONLY
 from popcorn.declare.samples import draw
 
@@ -14,7 +14,9 @@ pytestmark = pytest.mark.filterwarnings(
 )
 FUSED = "fla:recurrent"
 BACKWARD = {
-    (each.op, FUSED if each.variant else "fla"): FORWARD_ONLY not in each.limits for each in recurrences.ADAPTERS
+    (each.op, FUSED if each.variant else "fla"): FORWARD_ONLY not in each.limits
+    for each in offered.MANIFEST.adapters
+    if each.entry.startswith(("recurrences_", "convolution"))
 }
 STATES = ("initial_state", "initial_key_sum")
 STATEFUL = dict.fromkeys((*STATES, "output_final_state", "bias"), True) | {"num_householder": 2, "activation": "silu"}
@@ -133,8 +135,8 @@ def test_second_order_gradients_are_refused(triton_device):
 def test_the_gpus_and_versions_that_miscompile(major, triton, miscompiles, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
-    monkeypatch.setattr(recurrences, "library_version", lambda names: triton)
-    assert recurrences.gated_backward_miscompiles.__wrapped__() == miscompiles
+    monkeypatch.setattr(offered, "library_version", lambda names: triton)
+    assert offered.gated_backward_miscompiles.__wrapped__() == miscompiles
 
 
 @pytest.mark.parametrize("name", ["simple_gla", "comba", "gated_delta_rule", "delta_rule", "retention"])
@@ -143,7 +145,7 @@ def test_a_limit_refuses_just_the_backwards_that_fla_refuses_there(name, triton_
 
     monkeypatch.setattr(chunk_o, "IS_NVIDIA_HOPPER", True)
     monkeypatch.setattr(chunk_o, "TRITON_ABOVE_3_7_1", False)
-    monkeypatch.setattr(recurrences, "gated_backward_miscompiles", lambda: True)
+    monkeypatch.setattr(offered, "gated_backward_miscompiles", lambda: True)
     op, case = KERNELS[name], case_for(name, "fla", seq=2)
     impl, given = op.definition.named("fla"), draw(op.spec, case, triton_device)
     given["q"].requires_grad_()

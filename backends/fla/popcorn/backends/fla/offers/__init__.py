@@ -1,1 +1,0 @@
-"""What the manifest lists, by family. Nothing here imports the library."""
