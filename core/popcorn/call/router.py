@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from popcorn import torch_private
-from popcorn.call import recompute
+from popcorn.call import recompute, sharded
 from popcorn.call.chooser import Chooser, current_criteria, measuring
 from popcorn.call.scope import Scope
 from popcorn.call.settings import settings
@@ -140,7 +140,7 @@ class Router:
         """`choices` are the call's `backend`, `validate` and `bench`."""
         turn = region.turn(self.spec.name)
         if turn.run is not None:
-            return self.spec.call(turn.run, arguments)
+            return sharded.call(self.spec, turn.run, arguments)
         if run is None:
             result, turn.run = self.miss(key, arguments, *choices)
             return result
@@ -166,7 +166,7 @@ class Router:
     def traced(self, arguments: Arguments, backend: str | None) -> Any:
         """The call as torch.compile sees it."""
         ran, result = self._from_graph(arguments, self.scope.mirror.forced if backend is None else backend, False)
-        return result if ran else self.spec.call(self.spec.reference, arguments)
+        return result if ran else sharded.call(self.spec, self.spec.reference, arguments)
 
     def _from_graph(self, arguments: Arguments, forced: str | None, lean: bool) -> tuple[bool, Any]:
         if _CALLS_FROM_GRAPHS:
@@ -220,7 +220,7 @@ class Router:
             if ran:
                 return result
         self.chooser.note(None, None, REFERENCE, "" if forced else obstacle)
-        return None if lean else self.spec.call(self.spec.reference, arguments)
+        return None if lean else sharded.call(self.spec, self.spec.reference, arguments)
 
     def _remember(self, key: Any, run: Callable[..., Any], generation: int) -> None:
         # A trace counts calls, so each must come here.
