@@ -1,10 +1,7 @@
 """The sizes of a rotary embedding over queries and keys."""
 
 from popcorn.declare.spec import Dims
-
-
-def heads(q_heads: int, kv_heads: int, head_dim: int) -> Dims:
-    return {"q_heads": q_heads, "kv_heads": kv_heads, "head_dim": head_dim}
+from popcorn.kernels.attention._declaring import heads
 
 
 def head_checks(aligned: int, odd: int | None) -> dict[str, Dims | None]:

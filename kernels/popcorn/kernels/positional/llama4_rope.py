@@ -8,8 +8,9 @@ from torch import Tensor
 from popcorn import Domain, Rule, Sizes, Use, register_kernel
 from popcorn.declare.domains import Request
 from popcorn.kernels._precision import widened
+from popcorn.kernels.attention._declaring import heads
 from popcorn.kernels.positional import batch_and_seq
-from popcorn.kernels.positional._heads import head_checks, heads
+from popcorn.kernels.positional._heads import head_checks
 
 
 @dataclass(frozen=True)

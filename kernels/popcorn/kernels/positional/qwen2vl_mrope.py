@@ -6,8 +6,9 @@ from torch import Tensor
 
 from popcorn import ArgumentError, Choice, Sizes, register_kernel
 from popcorn.kernels._precision import widened
+from popcorn.kernels.attention._declaring import heads
 from popcorn.kernels.positional import Table, batch_and_seq
-from popcorn.kernels.positional._heads import head_checks, heads
+from popcorn.kernels.positional._heads import head_checks
 
 
 def _check_sections(sections: Sequence[int], head_dim: int) -> None:

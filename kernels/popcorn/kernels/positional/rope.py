@@ -4,11 +4,8 @@ from torch import Tensor
 
 from popcorn import Rule, Sizes, Use, register_kernel
 from popcorn.declare.spec import Arguments
+from popcorn.kernels.attention._declaring import heads
 from popcorn.kernels.positional import Table, batch_and_seq
-
-
-def _heads(q_heads: int, kv_heads: int, head_dim: int) -> dict[str, int]:
-    return {"q_heads": q_heads, "kv_heads": kv_heads, "head_dim": head_dim}
 
 
 def _other_table_batch(arguments: Arguments) -> Arguments:
@@ -31,14 +28,14 @@ def _one_kv_head(arguments: Arguments) -> Arguments:
     hard_values={"the other batching of the tables": _other_table_batch, "one kv head": _one_kv_head},
     sizes=Sizes(
         # Llama 3 8B, Llama 3.2 1B, Gemma 2 9B.
-        models=[_heads(32, 8, 128), _heads(32, 8, 64), _heads(16, 8, 256)],
+        models=[heads(32, 8, 128), heads(32, 8, 64), heads(16, 8, 256)],
         lengths=lambda tokens: batch_and_seq(tokens) | {"cos_batch": 1},
         checks={
-            "aligned": _heads(6, 2, 80),
-            "odd": _heads(3, 1, 18),
-            "long": _heads(3, 3, 32),
-            "broad": _heads(72, 9, 512),
-            "many": _heads(16, 16, 8) | {"batch": 2**16 + 1, "seq": 2},
+            "aligned": heads(6, 2, 80),
+            "odd": heads(3, 1, 18),
+            "long": heads(3, 3, 32),
+            "broad": heads(72, 9, 512),
+            "many": heads(16, 16, 8) | {"batch": 2**16 + 1, "seq": 2},
             **dict.fromkeys(("wide", "wide-odd", "widest")),
         },
         # A norm of each head, as in Qwen3, gives queries and keys the stream's dtype.
