@@ -26,10 +26,9 @@ def nox(*arguments: str) -> int:
 def check(arguments: list[str]) -> int:
     """The first sessions need only two environments and one core, so the others are built meanwhile."""
     with ThreadPoolExecutor(2) as pool:
-        first = [pool.submit(ensure, "core"), pool.submit(lambda: (ensure("tools"), bazel()))]
+        core, builder = pool.submit(ensure, "core"), pool.submit(bazel)
         os.environ.update(provide())
-        for each in first:
-            each.result()
+        core.result(), builder.result()
         others = pool.submit(lambda: [ensure(name) for name in ("tests", *BACKENDS)])
         failed = nox("--stop-on-first-error", "-s", "lint", "build", "cluster", *arguments)
         others.result()

@@ -83,6 +83,7 @@ def test_a_record_with_a_null_or_mistyped_field_costs_no_other(local_cache):
     table, good = pq.read_table(path), local_store().records("scale")
     bad = record(new_op("a"), "a", rows=99, us=1).to_row()
     inner = [{"dims": {"...": None}}, {"options": {"gain": "[" * 100_000}}, {"grad": [None]}, {"status": "won"}]
+    inner += [{"kind": ""}, {"host_us": float("nan")}]
     for change in [*({column: None} for column in bad.keys() - OPTIONAL), *inner]:
         pq.write_table(pa.concat_tables([pa.Table.from_pylist([bad | change], table.schema), table]), path)
         assert_one_warning_and_a_runs(path)

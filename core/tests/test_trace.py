@@ -75,6 +75,14 @@ def test_a_workload_reads_alike_however_it_is_saved(content, tmp_path):
     assert (item.case.dtypes, item.case.grad) == ({"x": "bfloat16", "weight": "bfloat16"}, ("x", "weight"))
 
 
+@pytest.mark.parametrize("number", ["3", "3.0", '"3"'])
+def test_a_whole_number_reads_alike_however_it_is_spelt(number, tmp_path):
+    fields = {"op": "attn", "dims": ATTENTION, "dtype": "bf16", "options": {"window_size": "N"}, "calls": "N"}
+    (tmp_path / "work").write_text(json.dumps(fields).replace('"N"', number))
+    (item,) = read_workload(tmp_path / "work")
+    assert repr((item.calls, item.case.options["window_size"])) == "(3, 3)"
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

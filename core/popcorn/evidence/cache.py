@@ -15,8 +15,18 @@ from typing import Any, NamedTuple
 from popcorn.errors import StoreError
 from popcorn.evidence.cost import cost_us
 from popcorn.evidence.environment import Environment
-from popcorn.evidence.field_types import DAMAGE, well_typed
-from popcorn.evidence.record import FAILURES, FORMAT_VERSION, Fingerprints, Record, Size, Status, Timing, distinct
+from popcorn.evidence.field_types import DAMAGE
+from popcorn.evidence.record import (
+    FAILURES,
+    FORMAT_VERSION,
+    Fingerprints,
+    Record,
+    Size,
+    Status,
+    Timing,
+    distinct,
+    usable,
+)
 
 Sources = dict[str, int]
 _NOTHING_MORE = (None, False)
@@ -125,7 +135,7 @@ def decode(path: Path, content: bytes, trusted: bool = False) -> tuple[list[Entr
         if header["crc32"] != zlib.crc32(body):
             raise ValueError("checksum")
         entries = [entry for line in body.splitlines() for entry in _entries(json.loads(line))]
-        return entries if trusted else list(map(well_typed, entries)), dict(header["sources"])
+        return entries if trusted else list(map(usable, entries)), dict(header["sources"])
     except DAMAGE as error:
         raise StoreError(f"{path} is damaged: delete it, and it is rebuilt from the records") from error
 

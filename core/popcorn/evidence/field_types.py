@@ -9,13 +9,14 @@ from typing import Any, Literal, TypeVar
 Value = TypeVar("Value")
 # What parsing a damaged file can raise.
 DAMAGE = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
-_PLAIN = {str: {str}, int: {int}, float: {int, float}, bool: {bool}, NoneType: {NoneType}}
+_PLAIN: dict[type, set[type]] = {str: {str}, int: {int}, float: {int, float}, bool: {bool}, NoneType: {NoneType}}
 
 
 def well_typed(value: Value) -> Value:
     """Raises TypeError unless every field of this named tuple or dataclass is as annotated."""
-    if not _test(type(value))(value):
-        raise TypeError(f"a field of {type(value).__name__} has the wrong type")
+    kind: type = type(value)
+    if not _test(kind)(value):
+        raise TypeError(f"a field of {kind.__name__} has the wrong type")
     return value
 
 
@@ -28,7 +29,7 @@ def _test(hint: Any) -> Callable[[Any], bool]:
         return parts.__contains__
     members = parts if origin is UnionType else [hint]
     if all(member in _PLAIN for member in members):
-        allowed = set().union(*(_PLAIN[member] for member in members))
+        allowed = {kind for member in members for kind in _PLAIN[member]}
         return lambda value: type(value) in allowed
     tests = [_test(part) for part in parts if part is not ...]
     if origin in (UnionType, typing.Union):

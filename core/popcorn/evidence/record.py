@@ -1,6 +1,7 @@
 """One implementation, one case, one environment: what happened."""
 
 import json
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from popcorn.declare.case import Case
 from popcorn.evidence.environment import Environment
+from popcorn.evidence.field_types import Value, well_typed
 
 FORMAT_VERSION = 1
 # Raise it when a change to the judge could turn an old pass into a failure.
@@ -158,6 +160,14 @@ _PLAIN_FIELDS = (
     "breach",
     "first_call_s",
 )
+
+
+def usable(stored: Value) -> Value:
+    """Raises unless dispatch can compute with this record or cache entry."""
+    fields: Any = well_typed(stored)
+    if not (fields.kind.strip() and math.isfinite(sum(filter(None, fields.timing or ())))):
+        raise ValueError("it has no kind, or a timing that is no number")
+    return stored
 
 
 def distinct(records: Iterable[Record]) -> list[Record]:

@@ -9,9 +9,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from popcorn.evidence.field_types import DAMAGE, well_typed
+from popcorn.evidence.field_types import DAMAGE
 from popcorn.evidence.files import write_atomically
-from popcorn.evidence.record import FORMAT_VERSION, Record
+from popcorn.evidence.record import FORMAT_VERSION, Record, usable
 
 _TEXT, _REAL, _INTEGER, _FLAG = pa.string(), pa.float64(), pa.int64(), pa.bool_()
 _DEVIATION = pa.struct({"tensor": _TEXT, "trial": _TEXT, "measure": _TEXT, "error": _REAL, "budget": _REAL})
@@ -63,6 +63,6 @@ def read(path: Path, content: bytes) -> tuple[list[Record], str | None]:
     records = []
     for row in rows:
         with contextlib.suppress(*DAMAGE):
-            records.append(well_typed(Record.from_row(row)))
+            records.append(usable(Record.from_row(row)))
     lost = len(rows) - len(records)
     return records, f"{path} has {lost} of its {len(rows)} records damaged: {remedy}" if lost else None

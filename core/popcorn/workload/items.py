@@ -57,7 +57,7 @@ def parse_item(fields: dict[str, Any]) -> Item:
     if (name := name.strip()) not in CATALOG:
         raise ValueError(unknown_op(name))
     spec = definition_of(name).spec
-    if type(calls := _unquoted(fields.get("calls", 1))) is not int or calls < 1:
+    if type(calls := _whole(fields.get("calls", 1))) is not int or calls < 1:
         raise ValueError(f'"calls" must be a positive whole number, got {calls!r}')
     dtypes = {tensor: spelled_dtype(word) for tensor, word in _object(fields, "dtypes").items()}
     _known(f"tensor of {name}", dtypes, [param.name for param in spec.tensors])
@@ -69,6 +69,7 @@ def parse_item(fields: dict[str, Any]) -> Item:
         raise ValueError(f'"dtype" must be a floating dtype, got {fields["dtype"]!r}')
     present = {param.name: param.name in dtypes for param in spec.tensors if param.optional}
     options = option_values(spec, _object(fields, "options"))
+    options |= {each.name: _whole(options[each.name]) for each in spec.options if each.integer and each.name in options}
     usual = usual_case(spec, dict.fromkeys(spec.dims, 1), dtype, True, options | present)
     autocast = spelled_dtype(fields["autocast"]) if fields.get("autocast") else None
     if autocast not in (None, "bfloat16", "float16"):
@@ -110,8 +111,10 @@ def _object(fields: dict[str, Any], key: str) -> dict[str, Any]:
     return value
 
 
-def _unquoted(value: Any) -> Any:
-    return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+def _whole(value: Any) -> Any:
+    """8, "8" and 8.0 read alike."""
+    quoted = isinstance(value, str) and value.strip().removeprefix("-").isdecimal()
+    return int(value) if quoted or (isinstance(value, float) and value.is_integer()) else value
 
 
 def _known(what: str, names: Collection[str], known: Collection[str]) -> None:
@@ -121,7 +124,7 @@ def _known(what: str, names: Collection[str], known: Collection[str]) -> None:
 
 
 def _dims(spec: OpSpec, fields: dict[str, Any], usual: Case) -> dict[str, int]:
-    given = {_shown(spec, name): _unquoted(size) for name, size in _object(fields, "dims").items()}
+    given = {_shown(spec, name): _whole(size) for name, size in _object(fields, "dims").items()}
     for name in spec.sized_by:
         if given.setdefault(name, usual.options[name]) != usual.options[name]:
             raise ValueError(f'{name} is an option: give it under "options"')
@@ -131,9 +134,9 @@ def _dims(spec: OpSpec, fields: dict[str, Any], usual: Case) -> dict[str, int]:
         if name not in given:
             raise ValueError(f'"dims" lacks {name}: {spec.name} needs {", ".join(names)}')
         size = given[name]
-        if type(size) not in (int, float) or not 0 < size <= MOST_ELEMENTS or size != int(size):
+        if type(size) is not int or not 0 < size <= MOST_ELEMENTS:
             raise ValueError(f"{name} must be a whole number from 1 to 2^40, got {size!r}")
-    return {dim: int(given[name]) for name, dim in names.items()}
+    return {dim: given[name] for name, dim in names.items()}
 
 
 def option_values(spec: OpSpec, written: dict[str, Any]) -> dict[str, Any]:
