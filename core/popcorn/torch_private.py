@@ -34,6 +34,11 @@ def transformed() -> bool:
     return functorch_active() or forward_ad._current_level >= 0
 
 
+def custom_op_definitions() -> dict[str, Any]:
+    """What `torch.library.custom_op` has made, by "namespace::name"."""
+    return dict(importlib.import_module("torch._library.custom_ops").OPDEFS)
+
+
 def write_count(tensor: Tensor) -> int:
     return tensor._version
 

@@ -1,78 +1,89 @@
-import ast
-import itertools
-import runpy
+import contextlib
+import importlib
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import threading
+from pathlib import Path
 
+import plugging
 import pytest
+from edits import HARMFUL, HARMLESS, files
 
-from popcorn.evidence import adapter_fingerprint as static
-from popcorn.evidence.live_fingerprint import LiveFingerprint
-from popcorn.evidence.syntax import Canonical, digest
-
-SOURCE = '''
-import torch
-
-BLOCK = 128
-OTHER_BLOCK = 64
+from popcorn.evidence.fingerprints.live import LiveFingerprint
+from popcorn.evidence.fingerprints.static import adapter_fingerprint
 
 
-def twice(function):
-    return lambda x: 2 * function(x)
+def write(folder, project, edited=False):
+    for name, text in files(project, edited).items():
+        path = folder / "project" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        if path.suffix == ".c":
+            flags = ["-shared", "-fPIC", f"-I{sysconfig.get_path('include')}", "-o", f"{path.stem}.so"]
+            subprocess.run(["cc", path.name, *flags], cwd=path.parent, check=True)
+    return folder
 
 
-def entry(x):
-    """Documented."""
-    return Kernel.apply(x) + 1  # commented
+@contextlib.contextmanager
+def imported(folder):
+    with plugging.on_path(folder):
+        try:
+            yield importlib.import_module("project.main")
+        finally:
+            if library := getattr(sys.modules.get("project.ops"), "library", None):
+                library._destroy()
 
 
-@twice
-def helper(x):
-    return x * BLOCK
+def live(folder):
+    with imported(folder) as module:
+        return LiveFingerprint(module.entry).value
 
 
-class Kernel(torch.autograd.Function):
-    @staticmethod
-    def backward(ctx, gradient):
-        return helper(gradient)
+def static(folder):
+    with plugging.on_path(folder):
+        value = adapter_fingerprint("project.main.entry", None, "op", "project").value
+        assert "project.main" not in sys.modules
+        return value
 
 
-def another_op(x):
-    return x * OTHER_BLOCK
-'''
-_numbers = itertools.count()
+def before_and_after(route, project, folder):
+    assert files(project, False) != files(project, True)
+    return [route(write(folder / str(edited), project, edited)) for edited in (False, True)]
 
 
-@pytest.fixture(params=["live", "static"])
-def fingerprint(request, tmp_path, monkeypatch):
-    def of(source):
-        path = tmp_path / f"module_{next(_numbers)}.py"
-        path.write_text(source)
-        if request.param == "live":
-            return LiveFingerprint(runpy.run_path(str(path))["entry"]).value
-        module = static._Module(path)
-        monkeypatch.setattr(static, "_module", {"popcorn.backends.toy": module}.get)
-        return static.adapter_fingerprint("popcorn.backends.toy.entry")
-
-    return of
+@pytest.mark.parametrize("route", [live, static])
+@pytest.mark.parametrize("edit", HARMLESS)
+def test_a_harmless_edit_leaves_it_alone(edit, route, tmp_path):
+    before, after = before_and_after(route, HARMLESS[edit], tmp_path)
+    assert before == after
 
 
-@pytest.mark.parametrize(
-    "edit", [("+ 1", "+ 2"), ("128", "256"), ("@twice\n", ""), ("2 * f", "3 * f"), ("(gradient)\n", "(-gradient)\n")]
-)
-def test_code_constants_and_decorators_under_the_entry_count(fingerprint, edit):
-    assert fingerprint(SOURCE.replace(*edit)) != fingerprint(SOURCE)
+@pytest.mark.parametrize("route", [live, static])
+@pytest.mark.parametrize("edit", HARMFUL)
+def test_a_harmful_edit_changes_it(edit, route, tmp_path):
+    before, after = before_and_after(route, HARMFUL[edit], tmp_path)
+    assert before != after
 
 
-@pytest.mark.parametrize(
-    "edit",
-    [("Documented", "Reworded"), ("# commented", ""), ("\n\n\n", "\n"), ("= 64", "= 32"), ("x * OTHER", "x + OTHER")],
-)
-def test_comments_layout_and_other_ops_do_not(fingerprint, edit):
-    assert fingerprint(SOURCE.replace(*edit)) == fingerprint(SOURCE)
+def every_value(folder):
+    projects = {name: write(Path(folder, str(at)), text) for at, (name, text) in enumerate(HARMFUL.items())}
+    return {name: [live(project), static(project)] for name, project in projects.items()}
+
+
+def test_unchanged_code_has_one_value_in_every_process_and_folder(tmp_path):
+    script = "import json, sys, test_fingerprints as t; print(json.dumps(t.every_value(sys.argv[1])))"
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "random"}
+    there = subprocess.run([sys.executable, "-c", script, tmp_path / "b"], env=env, stdout=subprocess.PIPE, check=True)
+    assert json.loads(there.stdout) == every_value(tmp_path / "a")
 
 
 def test_values_closed_over_count_as_they_were_at_registration():
     def make(factor, calls):
-        return lambda x: calls.append(x) or x * factor
+        lock = threading.Lock()
+        return lambda x: lock.locked() or calls.append(x) or x * factor
 
     calls = []
     early = LiveFingerprint(make(1.0, calls))
@@ -80,6 +91,60 @@ def test_values_closed_over_count_as_they_were_at_registration():
     assert early.value == LiveFingerprint(make(1.0, [])).value != LiveFingerprint(make(1.01, [])).value
 
 
-def test_the_canonical_text_is_the_same_on_every_python():
-    """Changing it would make every stored record stale."""
-    assert digest([Canonical(ast.parse(SOURCE + "f'{BLOCK:>{OTHER_BLOCK}}'")).text]) == "aa961edc681502bf"
+TAKEN = "from popcorn.evidence.fingerprints.live import LiveFingerprint\ntaken = LiveFingerprint(entry)\n"
+
+
+@pytest.mark.parametrize(
+    ("above", "below"),
+    [
+        ("def entry(x):\n    return f(x)\n", "def f(x):\n    return <<x|-x>>"),
+        ("K = 1\ndef entry(x):\n    return x * K\n", "K = <<2|3>>"),
+        ("T = {}\ndef entry(x):\n    return T[0](x)\n", "T[0] = lambda x: <<x|-x>>"),
+        (
+            "@torch.library.custom_op('edits::late', mutates_args=())\n"
+            "def entry(x: torch.Tensor) -> torch.Tensor:\n    return x.clone()\n",
+            "entry.register_autograd(lambda ctx, g: <<g|-g>>)",
+        ),
+    ],
+)
+def test_what_the_module_does_after_the_registration_counts(above, below, tmp_path):
+    def taken(folder):
+        with imported(folder) as module:
+            return module.taken.value
+
+    before, after = before_and_after(taken, above + TAKEN + below, tmp_path)
+    assert before != after
+
+
+def test_counters_and_caches_that_a_call_fills_do_not(tmp_path):
+    source = "N, C = 0, {}\ndef entry(x):\n    global N\n    N += 1\n    return C.setdefault(N, x)\n" + TAKEN
+    with imported(write(tmp_path, source)) as module:
+        unused = LiveFingerprint(module.entry).value
+        module.entry(1)
+        assert module.taken.value == unused
+
+
+def test_code_in_memory_does_not_pass_for_its_edited_file(tmp_path):
+    with imported(write(tmp_path, HARMFUL["arithmetic"])) as module:
+        write(tmp_path, HARMFUL["arithmetic"] + "\n", edited=True)
+        running = LiveFingerprint(module.entry).value
+    assert running != live(tmp_path)
+
+
+def test_code_that_cannot_be_followed_is_good_for_this_process_only(tmp_path, monkeypatch):
+    write(tmp_path, "import importlib\ndef entry(x):\n    return importlib.import_module(x).f()")
+    here = live(tmp_path)
+    assert live(tmp_path) == here
+    monkeypatch.setattr("popcorn.evidence.fingerprints.live._THIS_PROCESS", "another")
+    assert live(tmp_path) != here
+
+
+def test_an_installed_library_counts_by_its_release_and_stays_unimported(tmp_path):
+    def with_library(checksum):
+        site = tmp_path / checksum / "site-packages"
+        with plugging.on_path(write(site, "def entry(x):\n    import vendored\n    return vendored.f(x)")):
+            listed = {"vendored.py": "raise SystemExit", "v-1.dist-info/RECORD": f"vendored.py,sha256={checksum},1\n"}
+            plugging.install(site, "v", {}, listed)
+            return LiveFingerprint(importlib.import_module("project.main").entry).value
+
+    assert with_library("one") != with_library("two")

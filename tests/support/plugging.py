@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from popcorn.evidence import adapter_fingerprint
+from popcorn.evidence.fingerprints import contents, static
+from popcorn.evidence.fingerprints.released import static as released
 from popcorn.implementations import backends
 
 
@@ -29,7 +30,8 @@ def restart(folder):
         if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(folder)):
             del sys.modules[name]
     importlib.invalidate_caches()
-    for cached in (backends.plug_ins, backends.library_version, adapter_fingerprint._module_with):
+    fingerprints = (static.folders_of, static.read_module, contents.library_digest, released._module_with)
+    for cached in (backends.plug_ins, backends.library_version, *fingerprints):
         cached.cache_clear()
 
 

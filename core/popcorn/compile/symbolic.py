@@ -113,7 +113,7 @@ class SymbolicCall:
             impl.load()
         split = bool(case.grad) and impl.has_split
         facts = (case.dtypes, orders, case.options, case.autocast, len(as_outputs(result)), case.grad, split)
-        graph_call = GraphCall(spec.name, impl.name, impl.compiled_fingerprint, *facts)
+        graph_call = GraphCall(spec.name, impl.name, impl.fingerprint, *facts)
         return graph_call, isinstance(result, tuple | list), gaps_in(result)
 
 

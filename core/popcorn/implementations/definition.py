@@ -15,8 +15,8 @@ from popcorn.errors import DispatchError
 from popcorn.evidence.cache import Entry
 from popcorn.evidence.environment import environment_of
 from popcorn.evidence.findings import Evidence, Stored
+from popcorn.evidence.fingerprints.fingerprint import of_reference
 from popcorn.evidence.index import Entries, Lookup
-from popcorn.evidence.live_fingerprint import LiveFingerprint
 from popcorn.evidence.position import size_of
 from popcorn.evidence.record import FAILURES, JUDGE_VERSION, REFERENCE, Fingerprints, Record, Status
 from popcorn.implementations.implementation import Implementation, offered
@@ -28,17 +28,11 @@ class OpDefinition:
     def __init__(self, spec: OpSpec) -> None:
         self.spec = spec
         self.built_in = str(getattr(spec.reference, "__module__", "")).startswith("popcorn.kernels.")
-        # A user's file may be edited while the process runs, so it is read now; the package's own can wait.
-        self._reference = None if self.built_in else self._read_reference()
+        self.code = of_reference(spec, self.built_in)
 
-    def _read_reference(self) -> LiveFingerprint:
-        spec = self.spec
-        judged_by = ([param.domain for param in spec.tensors], [option.role for option in spec.options])
-        return LiveFingerprint(spec.reference, judged_by, spec.hard_values, spec.follows_autocast, spec.slack)
-
-    @functools.cached_property
+    @property
     def reference_fingerprint(self) -> str:
-        return (self._reference or self._read_reference()).value
+        return self.code.value
 
     @functools.cached_property
     def implementations(self) -> dict[str, Implementation]:
@@ -59,9 +53,9 @@ class OpDefinition:
         prints, impl = evidence.fingerprints, self.implementations.get(evidence.impl)
         if prints.judge != JUDGE_VERSION:
             return "the judge changed"
-        if prints.reference != self.reference_fingerprint:
+        if not self.code.matches(prints.reference):
             return "the reference changed"
-        if impl is not None and prints.impl != impl.fingerprint:
+        if impl is not None and not impl.code.matches(prints.impl):
             return "the implementation changed"
         if impl is not None and not impl.accepts_library(evidence.library):
             return f"version {evidence.library} of its library is not supported"

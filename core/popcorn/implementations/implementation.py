@@ -16,7 +16,7 @@ from popcorn.declare.manifest import Caution, Limit, Manifest
 from popcorn.declare.spec import OpSpec
 from popcorn.declare.split import Split
 from popcorn.errors import BackendUnavailableError, DeclarationError
-from popcorn.evidence.live_fingerprint import LiveFingerprint
+from popcorn.evidence.fingerprints.fingerprint import Fingerprint, of_adapter, of_function
 from popcorn.evidence.record import REFERENCE
 from popcorn.evidence.store import switched_on
 from popcorn.implementations import backends
@@ -30,6 +30,8 @@ class Implementation:
     manifest: Manifest | None = None
     compiles_reference = False
     has_split = False
+    # Empty for the reference, whose fingerprint every record carries anyway.
+    code = Fingerprint(str)
 
     def __init__(self, name: str, function: Callable[..., Any], limits: Sequence[Limit] = ()) -> None:
         self.name = name
@@ -42,12 +44,7 @@ class Implementation:
 
     @property
     def fingerprint(self) -> str:
-        """Empty for the reference, whose fingerprint every record carries anyway."""
-        return ""
-
-    @property
-    def compiled_fingerprint(self) -> str:
-        return self.fingerprint
+        return self.code.value
 
     @property
     def library(self) -> str:
@@ -106,11 +103,7 @@ class Registered(Implementation):
             raise DeclarationError(f"{spec.name}.register: {name!r} is one of Popcorn's backends; choose another name")
         super().__init__(name, _with_reference_parameters(spec, name, function), limits)
         self._devices = tuple(devices)
-        self._fingerprint = LiveFingerprint(function)
-
-    @property
-    def fingerprint(self) -> str:
-        return self._fingerprint.value
+        self.code = of_function(function)
 
     def machine_refusal(self, device: torch.device) -> Refusal | None:
         if self._devices and device.type not in self._devices:
@@ -159,18 +152,9 @@ class Adapted(Implementation):
         self._loaded: Callable[..., Any] | None = None
 
     @functools.cached_property
-    def fingerprint(self) -> str:
-        from popcorn.evidence.adapter_fingerprint import adapter_fingerprint
-
-        return adapter_fingerprint(f"{self._module}.{self._attribute}", self._plug_in)
-
-    @functools.cached_property
-    def compiled_fingerprint(self) -> str:
-        from popcorn.evidence.adapter_fingerprint import adapter_fingerprint
-
-        return (
-            adapter_fingerprint(self._splits.replace(":", "."), self._plug_in) if self.has_split else self.fingerprint
-        )
+    def code(self) -> Fingerprint:  # type: ignore[override]
+        splits = self._splits.replace(":", ".") if self.has_split else None
+        return of_adapter(self._spec.name, self.name, f"{self._module}.{self._attribute}", splits, self._plug_in)
 
     @property
     def library(self) -> str:

@@ -87,14 +87,22 @@ class Frozen:
             impl = definition.named(choice.backend)
             if refusal := impl.machine_refusal(device):
                 impl.refuse_if([refusal], f"{spec.name}, frozen in {self.path}")
-            if choice.fingerprint != _fingerprint(definition, impl):
-                raise DispatchError(f"{spec.name}[{impl.name!r}] changed after {self.path} was written: freeze again")
+            if impl.name != REFERENCE:
+                self._check_unchanged(definition, impl, choice.fingerprint)
             if not impl.objections(case):
                 return impl
         sort = "deterministic choice" if criteria.deterministic else "choice"
         message = f"{self.path} has no {sort} for {spec.name}{case} on {arch}, so the torch reference runs"
         warn_once(UnvalidatedWarning, message, topic=f"unfrozen {spec.name}")
         return definition.named(REFERENCE)
+
+    def _check_unchanged(self, definition: OpDefinition, impl: Implementation, fingerprint: str) -> None:
+        name, (reference, _, own) = f"{definition.spec.name}[{impl.name!r}]", fingerprint.partition("-")
+        if not (definition.code.may_match(reference) and impl.code.may_match(own)):
+            raise DispatchError(f"{name} changed after {self.path} was written: freeze again")
+        if not (definition.code.matches(reference) and impl.code.matches(own)):
+            message = f"{self.path} is from an older release, and cannot show that {name} is unchanged: freeze again"
+            warn_once(UnvalidatedWarning, message)
 
 
 def _parse(fields: dict[str, Any]) -> FrozenChoice | None:

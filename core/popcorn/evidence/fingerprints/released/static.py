@@ -12,8 +12,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from popcorn.evidence.fingerprints.released.syntax import Canonical, digest
 from popcorn.evidence.garbage import collection_paused
-from popcorn.evidence.syntax import Canonical, digest
 
 PROJECT_PACKAGES = ("popcorn.backends.", "popcorn.kernels.")
 
@@ -130,9 +130,9 @@ _canonical = functools.cache(Canonical)
 
 # Syntax trees are many small objects, which would set off a collection of all that torch has allocated.
 @collection_paused()
-def adapter_fingerprint(entry: str, plug_in: str | None = None) -> str:
-    """`entry` is the dotted name of a function, and `plug_in` that of its package if it is not one of Popcorn's."""
-    find: Finder = functools.partial(_module_with, plug_in) if plug_in else _module
+def adapter_fingerprint(entry: str, plug_in: str) -> tuple[str, bool]:
+    """The value, and whether it covers any of Popcorn's own code."""
+    find: Finder = functools.partial(_module_with, plug_in)
     parts: set[str] = set()
     seen: set[tuple[str, str]] = set()
     pending = [entry]
@@ -154,4 +154,4 @@ def adapter_fingerprint(entry: str, plug_in: str | None = None) -> str:
                 for head, *tail in code.names:
                     if head in inner or module.may_bind(head):
                         pending.append(".".join((inner.get(head, f"{module_name}.{head}"), *tail)))
-    return digest(sorted(parts))
+    return digest(sorted(parts)), any(module.startswith(PROJECT_PACKAGES) for module, _ in seen)

@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
-from popcorn.evidence.syntax import Canonical, digest
+from popcorn.evidence.fingerprints.released.syntax import Canonical, digest
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_SMALL_TENSOR = 4096
+SMALL_TENSOR = 4096
 
 
 class LiveFingerprint:
@@ -30,9 +30,10 @@ class LiveFingerprint:
 
     def __init__(self, *roots: object) -> None:
         self._parts: list[str] = []
-        self._seen: dict[int, object] = {}
+        self.seen: dict[int, object] = {}
         self._later: list[tuple[dict[str, Any], tuple[str, ...]]] = []
         self._value: str | None = None
+        self.met_popcorn = False
         # Registered code counts even if it is installed like a library.
         self._own_packages = {_package(root) for root in roots[:1]} - {"torch", "functools", "builtins", "popcorn"}
         for root in roots:
@@ -45,14 +46,14 @@ class LiveFingerprint:
                 if dotted[0] in namespace:
                     self._add(_follow(namespace[dotted[0]], dotted[1:]))
             self._value = digest(self._parts)
-            self._seen.clear()
         return self._value
 
     def _add(self, value: Any) -> None:
         if isinstance(value, _PLAIN):
             self._parts.append(ascii(value))
-        elif id(value) not in self._seen:
-            self._seen[id(value)] = value
+        elif id(value) not in self.seen:
+            self.seen[id(value)] = value
+            self.met_popcorn |= _is_popcorns(value)
             for part in self._members(value):
                 self._add(part)
 
@@ -73,7 +74,7 @@ class LiveFingerprint:
         elif isinstance(value, set | frozenset):
             yield from sorted(ascii(item) for item in value if isinstance(item, _PLAIN))
         elif isinstance(value, torch.Tensor):
-            small = value.numel() <= _SMALL_TENSOR and not value.is_meta
+            small = value.numel() <= SMALL_TENSOR and not value.is_meta
             yield f"{value.dtype}{list(value.shape)}{value.tolist() if small else ''}"
         else:
             yield from self._instance(value)
@@ -132,6 +133,14 @@ class LiveFingerprint:
         path = getattr(sys.modules.get(module), "__file__", None) or ""
         installed = "site-packages" in path or "dist-packages" in path or path.startswith(_STANDARD_LIBRARY)
         return installed or package in sys.stdlib_module_names or package in ("torch", "triton")
+
+
+def _is_popcorns(value: object) -> bool:
+    """An op, or code from the kernels or the backends."""
+    home = str(value.__module__) if isinstance(value, type | types.FunctionType) else ""
+    return home.startswith(("popcorn.kernels.", "popcorn.backends.")) or (
+        home.startswith("popcorn.") and getattr(value, "__name__", "") == "Op"
+    )
 
 
 def _package(value: object) -> str:

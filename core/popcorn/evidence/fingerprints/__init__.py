@@ -1,0 +1,1 @@
+"""Short texts that change when what some code computes can change, and only then."""

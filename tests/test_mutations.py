@@ -1,0 +1,121 @@
+"""Edits to a copy of Popcorn's own kernels and backends make stale what they reach, and nothing else."""
+
+import ast
+import json
+import os
+import re
+import subprocess
+import sys
+
+import mutating
+import pytest
+from mutating import replace_in
+
+OURS = "backends/popcorn"
+
+
+def reword_messages(tree, path):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):
+            node.exc.args = [ast.Constant("reworded")]
+
+
+def rename_locals(tree, path):
+    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
+        nodes = [node for statement in function.body for node in ast.walk(statement)]
+        names = [node for node in nodes if isinstance(node, ast.Name)]
+        parameters = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
+        shared = {name for node in ast.walk(tree) if isinstance(node, ast.Nonlocal | ast.Global) for name in node.names}
+        bound = {node.id for node in names if isinstance(node.ctx, ast.Store)} - parameters - shared
+        bound -= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        for node in names:
+            node.id += "_" * (node.id in bound)
+
+
+def drop_annotations(tree, path):
+    """Where they do not run: not in kernels or references."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and not re.search(
+            "jit|[Kk]ernel", str(list(map(ast.unparse, node.decorator_list)))
+        ):
+            node.returns = None
+            for parameter in node.args.args:
+                parameter.annotation = None
+
+
+def sort_imports_backwards(tree, path):
+    imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
+    tree.body = [*reversed(imports), *(node for node in tree.body if node not in imports)]
+
+
+def harmless(folder):
+    for change in (reword_messages, rename_locals, drop_annotations, sort_imports_backwards):
+        mutating.rewrite(folder, change)
+    (folder / "kernels/_adapting.py").rename(folder / "kernels/norm/_moved.py")
+    (folder / "kernels/norm/dyt.py").rename(folder / "kernels/activation/dyt.py")
+    texts = {path: path.read_text() for path in folder.rglob("*.py")}
+    private = {
+        name for text in texts.values() for name in re.findall(r"^(?:def |class |)(_[A-Za-z]\w*)[ (]", text, re.M)
+    }
+    private -= {path.stem for path in texts} | set(re.findall(r"self\.(\w+)", "".join(texts.values())))
+    for path, text in texts.items():
+        text = text.replace("kernels._adapting", "kernels.norm._moved").replace(
+            "import triton.language as tl", "import triton.language as lang"
+        )
+        text = re.sub(r"\btl\.", "lang.", text)
+        # Not inside the launcher's template, which is a string.
+        if path.name != "launch.py":
+            text = re.sub(r"\b_[A-Za-z]\w*", lambda name: name[0] + "2" * (name[0] in private), text)
+        path.write_text(text)
+
+
+def ours(*ops):
+    return {f"{op} popcorn" for op in ops}
+
+
+HARMFUL = {
+    "a gradient zeroed in one split": (
+        (f"{OURS}/splits.py", "step, (step.outputs[0],))", "step, (step.outputs[0] * 0,))"),
+        ours("softmax"),
+    ),
+    "one entry of the splits": ((f"{OURS}/splits.py", "_gate(gelu=True)", "_gate(gelu=False)"), ours("geglu")),
+    "a kernel's annotation": (
+        (f"{OURS}/glu.py", "    width: int,", "    width: tl.int64,"),
+        ours("swiglu", "geglu", "swiglu_mlp", "momoe"),
+    ),
+    "a reference's shape": (
+        ("kernels/activation/sqrelu.py", "Float[", "__import__('jaxtyping').Float32["),
+        {"sqrelu torch"},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def stale(tmp_path_factory):
+    """For each edit, the pairs whose fingerprints differ from an untouched copy's."""
+    names = ["untouched", "harmless", "inductor", *HARMFUL]
+    copies = {name: mutating.copy_tree(tmp_path_factory.mktemp("copy")) for name in names}
+    harmless(copies["harmless"])
+    replace_in(
+        copies["inductor"] / "backends/inductor/compiled.py", "tensor = tensor.detach()\n", "tensor = tensor.neg()\n"
+    )
+    for name, ((path, old, new), _) in HARMFUL.items():
+        replace_in(copies[name] / path, old, new)
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    output = subprocess.check_output([sys.executable, mutating.__file__, *copies.values()], env=env)
+    before, *edited = json.loads(output)
+    changed = [{pair for pair in before if after[pair] != before[pair]} for after in edited]
+    return dict(zip(names, [set(before), *changed], strict=True))
+
+
+def test_harmless_edits_to_every_file_stale_nothing(stale):
+    assert len(stale["untouched"]) > 300 and stale["harmless"] == set()
+
+
+@pytest.mark.parametrize("edit", HARMFUL)
+def test_a_harmful_edit_stales_what_it_reaches(stale, edit):
+    assert stale[edit] == HARMFUL[edit][1]
+
+
+def test_the_compiled_reference_is_stale_for_every_op_at_once(stale):
+    assert stale["inductor"] == {pair for pair in stale["untouched"] if pair.endswith(" inductor")} != set()
