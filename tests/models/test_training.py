@@ -124,6 +124,13 @@ def test_an_adapted_head_builds_as_few_logits_at_once_as_it_soundly_can(head, ro
     assert built == rows
 
 
+def test_a_head_in_modules_to_save_compiles_to_one_graph():
+    torch.compiler.reset()
+    stock, patched = (with_two_adapters(model, "saved") for model in pair(num_hidden_layers=1, use_cache=False))
+    patched.compile(fullgraph=True, backend="eager")
+    assert_alike(step(patched, batch()), step(stock, batch()))
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 def test_the_backward_reads_the_weights_that_the_forward_read(autocast, monkeypatch):
     monkeypatch.setattr("popcorn.hf.mlp.FEWEST_RECOMPUTED_ELEMENTS", 0)

@@ -22,7 +22,9 @@ _LORA = "peft.tuners.lora.layer.Linear"
 
 def head_route(head: Any) -> str:
     """One of "fused" (no logits), "chunked" (the loss of its logits, in chunks) and "logits"."""
-    if _linears(head):
+    linears = _linears(head)
+    # Dynamo cannot lend a forward to a layer within the head.
+    if linears and (linears[0] is head or not torch.compiler.is_compiling()):
         return "fused"
     return "chunked" if all(is_plain(inner) for inner in head.modules()) else "logits"
 
