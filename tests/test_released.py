@@ -85,6 +85,7 @@ def beside_the_fixtures(tmp_path, monkeypatch):
     for path in FIXTURES.iterdir():
         (tmp_path / path.name).symlink_to(path.resolve())
     monkeypatch.setenv("PYTHONPATH", ":".join(str(Path(entry).absolute()) for entry in sys.path))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.chdir(tmp_path)
 
 
@@ -187,7 +188,7 @@ def test_a_frozen_file_still_binds(tmp_path, monkeypatch):
     run(RECURRENCE, program)
 
 
-def test_choices_frozen_on_hopper_still_bind():
+def test_choices_frozen_on_hopper_bind_where_the_code_is_the_same():
     """Only the GPU's description is stood in for, and nothing runs on it."""
     run("""
         import types, torch
@@ -205,7 +206,7 @@ def test_choices_frozen_on_hopper_still_bind():
                 outcomes[each.item.op] = frozen.choice(*call).name
             except popcorn.DispatchError as error:
                 outcomes[each.item.op] = "changed" if "freeze again" in str(error) else str(error)
-        ops = "cross_entropy", "geglu", "rms_norm", "rope", "softmax", "swiglu"
-        # A kernel that has been edited since is "changed".
-        assert outcomes == dict.fromkeys(ops, "popcorn"), outcomes
+        # The Triton kernels have been edited since, so the file must not vouch for them.
+        edited = dict.fromkeys(["cross_entropy", "geglu", "rms_norm", "rope", "softmax", "swiglu"], "changed")
+        assert outcomes == edited | {"gla": "popcorn", "gated_delta_rule": "popcorn"}, outcomes
     """)

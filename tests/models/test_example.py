@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import transformers
+from provided import pretrained_model
 
 import popcorn
 
@@ -18,14 +19,14 @@ CHAT = json.dumps({"messages": [{"role": role, "content": text} for role, text i
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return transformers.AutoTokenizer.from_pretrained(pretrained_model())
 
 
 def test_the_losses_are_those_of_the_unpatched_run(tmp_path):
-    runs = []
+    runs, common = [], ["--model", pretrained_model(), "--steps", "2", "--batch-size", "2"]
     for flags in ([], ["--unpatched"]):
         with popcorn.trace(quiet=True) as trace:
-            runs.append(finetune.main(["--steps", "2", "--batch-size", "2", "--out", str(tmp_path / "out"), *flags]))
+            runs.append(finetune.main([*common, "--out", str(tmp_path / "out"), *flags]))
         assert ("linear_cross_entropy" in trace.choices) == (not flags)
         assert {"model.safetensors", "tokenizer.json"} <= {path.name for path in (tmp_path / "out").iterdir()}
         shutil.rmtree(tmp_path / "out")
