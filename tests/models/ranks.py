@@ -53,8 +53,8 @@ def whole_models(rank):
         assert not trace.choices
 
 
-def sharded(style, patched):
-    model = build(vocab_size=128256, hidden_size=8, num_hidden_layers=1)
+def sharded(style, vocab, patched):
+    model = build(vocab_size=vocab, hidden_size=8, num_hidden_layers=1)
     if "saved" in style:
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
     elif "lora" in style:
@@ -78,7 +78,7 @@ def sharded(style, patched):
 
 
 def heads_with_collectives(rank):
-    """At this vocabulary, 98 tokens make two chunks and 99 make three."""
+    """98 tokens make two chunks, and 99 make three."""
 
     def shards(model, inputs):
         model.zero_grad()
@@ -88,7 +88,9 @@ def heads_with_collectives(rank):
         return {name: grad.to_local() if isinstance(grad, DTensor) else grad for name, grad in found.items()}
 
     for style in ["fsdp1", "fsdp1 saved", "fsdp1 lora", "fsdp2 saved", "fsdp2 lora", "tensor parallel"]:
-        stock, model = sharded(style, False), sharded(style, True)
+        vocab = 128256 if style == "fsdp1 saved" else 132
+        popcorn.nn.loss.SMALL_CHUNK = 99 * vocab // 3
+        stock, model = sharded(style, vocab, False), sharded(style, vocab, True)
         # Tensor-parallel ranks share their batch.
         odd, short = rank and "fsdp" in style, batch(1, 5)
         unlabelled = [short | {"labels": labels} for labels in (torch.full((1, 5), -100), None)]
