@@ -14,25 +14,25 @@ from mutating import replace_in
 OURS = "backends/popcorn"
 
 
-def reword_messages(tree, path):
+def reword_messages(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):
             node.exc.args = [ast.Constant("reworded")]
 
 
-def rename_locals(tree, path):
+def rename_locals(tree):
+    parameters = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
+    shared = {name for node in ast.walk(tree) if isinstance(node, ast.Nonlocal | ast.Global) for name in node.names}
     for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
         nodes = [node for statement in function.body for node in ast.walk(statement)]
         names = [node for node in nodes if isinstance(node, ast.Name)]
-        parameters = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
-        shared = {name for node in ast.walk(tree) if isinstance(node, ast.Nonlocal | ast.Global) for name in node.names}
         bound = {node.id for node in names if isinstance(node.ctx, ast.Store)} - parameters - shared
         bound -= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
         for node in names:
             node.id += "_" * (node.id in bound)
 
 
-def drop_annotations(tree, path):
+def drop_annotations(tree):
     """Where they do not run: not in kernels or references."""
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and not re.search(
@@ -43,14 +43,13 @@ def drop_annotations(tree, path):
                 parameter.annotation = None
 
 
-def sort_imports_backwards(tree, path):
+def sort_imports_backwards(tree):
     imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
     tree.body = [*reversed(imports), *(node for node in tree.body if node not in imports)]
 
 
 def harmless(folder):
-    for change in (reword_messages, rename_locals, drop_annotations, sort_imports_backwards):
-        mutating.rewrite(folder, change)
+    mutating.rewrite(folder, reword_messages, rename_locals, drop_annotations, sort_imports_backwards)
     (folder / "kernels/_adapting.py").rename(folder / "kernels/norm/_moved.py")
     (folder / "kernels/norm/dyt.py").rename(folder / "kernels/activation/dyt.py")
     texts = {path: path.read_text() for path in folder.rglob("*.py")}

@@ -1,6 +1,15 @@
 """Small projects with one edit each, written as `<<before|after>>`. A line `--- name` starts another file."""
 
+import contextlib
+import importlib
+import os
 import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import plugging
 
 PRELUDE = "import functools, logging, warnings\nimport numpy as np\nimport torch\n"
 
@@ -410,3 +419,26 @@ def files(project, edited):
     text = re.sub(r"<<(.*?)\|(.*?)>>(?!>)", lambda found: found[1 + edited], project, flags=re.DOTALL)
     first, *others = re.split(r"^--- (\S+)\n", text, flags=re.MULTILINE)
     return {"__init__.py": "", "main.py": PRELUDE + first} | dict(zip(others[::2], others[1::2], strict=True))
+
+
+def write(folder, project, edited=False):
+    for name, text in files(project, edited).items():
+        path = folder / "project" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        if path.suffix == ".c":
+            flags = ["-shared", "-fPIC", f"-I{sysconfig.get_path('include')}", "-o", f"{path.stem}.so"]
+            compiler = shutil.which(os.environ.get("CXX", "g++"))
+            assert compiler, "needs a C++ compiler"
+            subprocess.run([compiler, "-x", "c", path.name, *flags], cwd=path.parent, check=True)
+    return folder
+
+
+@contextlib.contextmanager
+def imported(folder):
+    with plugging.on_path(folder):
+        try:
+            yield importlib.import_module("project.main")
+        finally:
+            if library := getattr(sys.modules.get("project.ops"), "library", None):
+                library._destroy()

@@ -1,40 +1,17 @@
-import contextlib
 import importlib
 import json
 import os
 import subprocess
 import sys
-import sysconfig
 import threading
 from pathlib import Path
 
 import plugging
 import pytest
-from edits import HARMFUL, HARMLESS, files
+from edits import HARMFUL, HARMLESS, files, imported, write
 
 from popcorn.evidence.fingerprints.live import LiveFingerprint
 from popcorn.evidence.fingerprints.static import adapter_fingerprint
-
-
-def write(folder, project, edited=False):
-    for name, text in files(project, edited).items():
-        path = folder / "project" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-        if path.suffix == ".c":
-            flags = ["-shared", "-fPIC", f"-I{sysconfig.get_path('include')}", "-o", f"{path.stem}.so"]
-            subprocess.run(["cc", path.name, *flags], cwd=path.parent, check=True)
-    return folder
-
-
-@contextlib.contextmanager
-def imported(folder):
-    with plugging.on_path(folder):
-        try:
-            yield importlib.import_module("project.main")
-        finally:
-            if library := getattr(sys.modules.get("project.ops"), "library", None):
-                library._destroy()
 
 
 def live(folder):
@@ -148,3 +125,15 @@ def test_an_installed_library_counts_by_its_release_and_stays_unimported(tmp_pat
             return LiveFingerprint(importlib.import_module("project.main").entry).value
 
     assert with_library("one") != with_library("two")
+
+
+def test_the_values_are_the_same_on_every_python_and_torch(tmp_path):
+    """Seen on Python 3.11 and 3.12. If these change, so do stored fingerprints, and the released table is void."""
+    names = ("locals", "annotations", "import aliases and order", "a class's name", "an error's message")
+    projects = [HARMLESS[name] for name in names] + [
+        HARMFUL["two lambdas on a line"],
+        HARMFUL["a named tuple's fields"],
+    ]
+    folders = [write(tmp_path / str(at), project) for at, project in enumerate(projects)]
+    values = "".join(route(folder)[:4] for folder in folders for route in (live, static))
+    assert values == "7592ac1bb96f10cc3e08e530e307dcc846201ad96c3c045b40ae664b"

@@ -26,11 +26,12 @@ def replace_in(path, old, new):
     path.write_text(text.replace(old, new))
 
 
-def rewrite(folder, change):
-    """`change` edits each module's tree in place. Comments and layout are lost."""
+def rewrite(folder, *changes):
+    """A change edits each module's tree in place. Comments and layout are lost."""
     for path in folder.rglob("*.py"):
         tree = ast.parse(path.read_text())
-        change(tree, path)
+        for change in changes:
+            change(tree)
         path.write_text(ast.unparse(tree))
 
 

@@ -52,4 +52,8 @@ def of_adapter(op: str, impl: str, entry: str, splits: str | None, plug_in: str 
 
     if plug_in is None:
         return Fingerprint(lambda: released.kept(op, impl, walk().value))
-    return Fingerprint(lambda: walk().value, lambda: released.of_adapter(entry, plug_in, bool(splits or walk().whole)))
+
+    def former() -> released.Former:
+        return released.of_adapter(entry, plug_in, blind=bool(splits) or not walk().by_name)
+
+    return Fingerprint(lambda: walk().value, former)

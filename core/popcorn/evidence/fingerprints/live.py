@@ -262,7 +262,7 @@ class LiveFingerprint:
             yield getattr(function, "__wrapped__", None)
             # The compiler's wrapper holds its whole state, and should compute what it wraps.
             if not (home.startswith("torch._dynamo") and hasattr(function, "__wrapped__")):
-                yield from (_Cell(cell).get("") for cell in cells.values())
+                yield [_Cell(cell).get("") for cell in cells.values()]
             return
         source = functions.read(function)
         self._digest.add_code(source)

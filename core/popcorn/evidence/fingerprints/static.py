@@ -122,14 +122,17 @@ def read_module(name: Dotted, root: Dotted) -> Module | None:
 
 
 class StaticFingerprint(NamedTuple):
-    """`whole` says that the code could not be followed, so that all its package's files count."""
+    """`by_name` says that all the code which counts was reached by its own name."""
 
     value: str
-    whole: bool
+    by_name: bool
 
 
 class Walk:
-    """Numbers each definition as it is first reached, so that where and under what name it stands is of no account."""
+    """Numbers each definition as it is first reached, so that where and under what name it stands is of no account.
+
+    Where a plug-in's code cannot be followed, all its package's files count.
+    """
 
     def __init__(self, plug_in: str | None = None, followed: Iterable[str] = FOLLOWED) -> None:
         self._plug_in = tuple(plug_in.split(".")) if plug_in else None
@@ -160,10 +163,12 @@ class Walk:
         for module, name in self._pending:
             self._digest.parts.append("definition")
             self._define(module, name)
-        whole = self._plug_in is not None and (self._lost or "modules" in self._digest.reads)
-        if whole and self._plug_in:
+        lost = self._lost or "modules" in self._digest.reads
+        if lost and self._plug_in:
             self._digest.parts += _package_files(self._plug_in)
-        return StaticFingerprint(self._digest.value(), whole)
+        effects = (effect for module, name in self._pending if not name for effect in module.effects)
+        unnamed = lost or any(name == "*" for _, name in self._pending) or any(map(_decorators, effects))
+        return StaticFingerprint(self._digest.value(), not unnamed)
 
     def _locate(self, path: Dotted, module: Module | None = None) -> tuple[Module | None, Dotted]:
         """The module that defines it, behind any imports, and the rest of the path."""

@@ -4,6 +4,7 @@ For Popcorn's own code, `tools/released_fingerprints.py` wrote a table. For othe
 kept here. Nothing in them may change.
 """
 
+import dataclasses
 import functools
 import json
 from collections.abc import Callable
@@ -63,8 +64,15 @@ def of_objects(today: LiveFingerprint, *roots: object) -> Callable[[], Former]:
         value, reached = walk.value, today.reached()
         # Today's walk puts the plain values that this one could not see in lists of its own.
         missed = any(id(each) not in walk.seen and type(each) is not tuple for each in reached)
-        large = any(isinstance(each, torch.Tensor) and each.numel() > live.SMALL_TENSOR for each in reached)
-        return Former(value, missed or large, not walk.met_popcorn)
+        return Former(value, missed or any(map(seen_in_part, reached)), not walk.met_popcorn)
+
+    def seen_in_part(value: object) -> bool:
+        if isinstance(value, set | frozenset):
+            return not all(isinstance(each, live.PLAIN) for each in value)
+        if isinstance(value, type):
+            # Only an instance showed it a dataclass's fields.
+            return dataclasses.is_dataclass(value) and not any(isinstance(each, value) for each in today.reached())
+        return isinstance(value, torch.Tensor) and value.numel() > live.SMALL_TENSOR
 
     return former
 

@@ -17,7 +17,7 @@ import torch
 
 from popcorn.evidence.fingerprints.released.syntax import Canonical, digest
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device)
+PLAIN = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 SMALL_TENSOR = 4096
 
@@ -49,7 +49,7 @@ class LiveFingerprint:
         return self._value
 
     def _add(self, value: Any) -> None:
-        if isinstance(value, _PLAIN):
+        if isinstance(value, PLAIN):
             self._parts.append(ascii(value))
         elif id(value) not in self.seen:
             self.seen[id(value)] = value
@@ -72,7 +72,7 @@ class LiveFingerprint:
         elif isinstance(value, tuple | list):
             yield from value
         elif isinstance(value, set | frozenset):
-            yield from sorted(ascii(item) for item in value if isinstance(item, _PLAIN))
+            yield from sorted(ascii(item) for item in value if isinstance(item, PLAIN))
         elif isinstance(value, torch.Tensor):
             small = value.numel() <= SMALL_TENSOR and not value.is_meta
             yield f"{value.dtype}{list(value.shape)}{value.tolist() if small else ''}"
@@ -154,7 +154,7 @@ def _is_class_member(name: str, member: object) -> bool:
         return not generated
     if name.startswith("__"):
         return False
-    return not name.startswith("_") or isinstance(member, (staticmethod, classmethod, *_PLAIN))
+    return not name.startswith("_") or isinstance(member, (staticmethod, classmethod, *PLAIN))
 
 
 def _follow(value: Any, attributes: tuple[str, ...]) -> Any:
