@@ -21,8 +21,8 @@ from popcorn.bench.loop.sources import Sources
 from popcorn.bench.terminal import CommandError, Exit
 from popcorn.declare.plan import plan
 from popcorn.evidence.environment import environment_of
+from popcorn.evidence.fingerprints.released.syntax import digest
 from popcorn.evidence.store import local_store
-from popcorn.evidence.syntax import digest
 from popcorn.workload.items import read_workload
 
 _log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from popcorn.evidence.files import write_atomically
-from popcorn.evidence.syntax import Canonical, digest
+from popcorn.evidence.fingerprints.released.syntax import Canonical, digest
 
 # These are loaded before any candidate, so a file of the same name could never be imported.
 RESERVED = frozenset({"popcorn", "torch", *sys.stdlib_module_names})
