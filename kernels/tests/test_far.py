@@ -9,10 +9,12 @@ import popcorn
 from popcorn import KERNELS
 from popcorn.declare.manifest import FORWARD_ONLY, Limit
 from popcorn.declare.plan import check_cases, far_cases, usual_case
+from popcorn.declare.samples import draw
 
 # Leaves out the cases with hazards, which take minutes and cannot see these faults.
 ONLY_FAR = Limit("is under test", lambda case: case.dims["seq"] > 4096)
 LOOPS_OR_QUADRATIC = ("attention", "linear_attention")
+SHORTER = {"grpo_offpolicy": 65534, "titans_linear": 1024}
 
 
 def statuses(op, function, *limits):
@@ -58,10 +60,13 @@ def test_every_op_with_positions_has_a_long_sequence_that_each_adapter_takes(nam
     spec, checks = op.spec, check_cases(op.spec, device)
     far = [item.case for item in checks if item.tier == 1 and not item.thorough]
     costly = spec.reference.__module__.split(".")[2] in LOOPS_OR_QUADRATIC
-    least = {"cpu": 4096, "cuda": 8192}[device] if costly else 65534 if name == "grpo_offpolicy" else 2**17
+    least = SHORTER.get(name, {"cpu": 4096, "cuda": 8192}[device] if costly else 2**17)
     long = [case for case in far if max(case.dims.get(dim, 0) for dim in spec.lengths) > least]
     assert long and len(far) <= 3 and all(case.dims.get("batch", 1) == 1 for case in far)
     assert {bool(case.grad) for case in long} >= {bool(item.case.grad) for item in checks if item.case.grad}
+    # The reference takes the thinned widths: were it to refuse them, the case would be skipped without a word.
+    short = spec.fitted({dim: min(size, 20) if dim in spec.lengths else size for dim, size in long[0].dims.items()})
+    op.reference(**draw(spec, long[0]._replace(dims=short), torch.device("cpu")))
     for impl in op.definition.implementations.values() if device == "cuda" else ():
         if any(not impl.limit_refusals(item.case) for item in checks):
             assert any(not impl.limit_refusals(case) for case in long), impl.name

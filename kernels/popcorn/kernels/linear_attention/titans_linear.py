@@ -41,7 +41,8 @@ def _step(state: Tensor, q: Tensor, k: Tensor, surprise: Tensor, alpha: Tensor, 
     sizes=Sizes(
         _test_time.MODELS,
         sequence_lengths,
-        only(_test_time.CHECKS),
+        # Over several thousand tokens one rounding grows until the reference disagrees with itself.
+        only(_test_time.CHECKS | {"far": {"heads": 1, "head_dim": 16, "seq": 1100}}),
         tokens=(1, 256, 1024),
         uses=[Use({}, GATES), Use({"initial_state": True, "output_final_state": True}, (*GATES, "initial_state"))],
     ),

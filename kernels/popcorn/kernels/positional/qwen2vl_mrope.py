@@ -26,7 +26,7 @@ def _check_sections(sections: Sequence[int], head_dim: int) -> None:
         # Qwen2-VL 7B and 2B.
         models=[heads(28, 4, 128), heads(12, 2, 128)],
         lengths=batch_and_seq,
-        checks=head_checks(aligned=128, odd=None),
+        checks=head_checks(aligned=128, odd=None) | {"far": heads(1, 1, 128)},
     ),
     lengths=("batch", "seq"),
     rows="seq",
