@@ -233,6 +233,12 @@ def entry(x):
 --- tools.py
 K = <<1|2>>
 """,
+    "its own module, from sys.modules": """
+import sys
+K = <<1|2>>
+def entry(x):
+    return sys.modules[__name__].K * x * ("triton" in sys.modules)
+""",
     "getattr on a module": """
 from . import tools
 def entry(x):
@@ -380,15 +386,17 @@ torch.library.register_autograd("edits::three", backward)
 """,
     "an op that a Library defines": """
 from . import ops
-entry = torch.ops.edits_by_hand.four
+entry = torch.ops.NAMESPACE.four
 --- ops.py
 import torch
 from .tools import f
-library = torch.library.Library("edits_by_hand", "FRAGMENT")
+library = torch.library.Library("NAMESPACE", "FRAGMENT")
 library.define("four(Tensor x) -> Tensor")
 @torch.library.impl(library, "four", "CPU")
 def _(x):
     return f(x)
+def call(x):
+    return torch.ops.NAMESPACE.four(x)
 --- tools.py
 def f(x):
     return <<x|-x>>
@@ -417,6 +425,8 @@ int k(void) { return <<1|2>>; }
 
 def files(project, edited):
     text = re.sub(r"<<(.*?)\|(.*?)>>(?!>)", lambda found: found[1 + edited], project, flags=re.DOTALL)
+    # Spelled apart, or this file would count as code that defines ops there.
+    text = text.replace("NAMESPACE", "edits_" + "by_hand")
     first, *others = re.split(r"^--- (\S+)\n", text, flags=re.MULTILINE)
     return {"__init__.py": "", "main.py": PRELUDE + first} | dict(zip(others[::2], others[1::2], strict=True))
 

@@ -108,12 +108,9 @@ def test_code_in_memory_does_not_pass_for_its_edited_file(tmp_path):
     assert running != live(tmp_path)
 
 
-def test_code_that_cannot_be_followed_is_good_for_this_process_only(tmp_path, monkeypatch):
+def test_code_that_cannot_be_followed_is_never_taken_for_the_same(tmp_path):
     write(tmp_path, "import importlib\ndef entry(x):\n    return importlib.import_module(x).f()")
-    here = live(tmp_path)
-    assert live(tmp_path) == here
-    monkeypatch.setattr("popcorn.evidence.fingerprints.live._THIS_PROCESS", "another")
-    assert live(tmp_path) != here
+    assert live(tmp_path) != live(tmp_path)
 
 
 def test_an_installed_library_counts_by_its_release_and_stays_unimported(tmp_path):

@@ -176,7 +176,7 @@ class Walk:
         while True:
             if module is None:
                 found = ((self.find(path[:end]), path[end:]) for end in range(len(path), 0, -1))
-                module, path = next((each for each in found if each[0]), (None, path))
+                module, path = next(((each, rest) for each, rest in found if each), (None, path))
             if module is None or not path or path[0] not in module.imports or path[0] in module.changed:
                 return module, path
             # They lead in a circle where a package imports a module that has no source.
@@ -185,7 +185,8 @@ class Walk:
                 return None, path
             passed.add((module, path[0]))
             self._effects(module)
-            module, path = None, (*module.imports[path[0]], *path[1:])
+            path = (*module.imports[path[0]], *path[1:])
+            module = None
 
     def _mention(self, module: Module | None, path: Dotted, use: Use) -> None:
         parts = self._digest.parts

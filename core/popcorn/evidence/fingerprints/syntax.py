@@ -203,8 +203,6 @@ class Canonical:
         elif node.id in self._scope.members:
             self._parts.append(".".join(("member", node.id, *attributes)))
         else:
-            if (node.id, *attributes[:1]) == ("sys", "modules"):
-                self.reads |= {"globals", "modules"}
             self._parts.append(_Mention(self._scope, (node.id, *attributes), use))
 
     def _bind(self, name: str, imports: Reference | None = None, scope: _Scope | None = None) -> _Mention:
@@ -230,7 +228,7 @@ class Canonical:
         kinds = {last_name(each) for each in decorators}
         decorated, has_schema = not kinds.issubset(_INDIFFERENT), not kinds.isdisjoint(_SCHEMAS)
         parameters = [*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg]
-        hints = [each and each.annotation for each in parameters]
+        hints = [each.annotation if each else None for each in parameters]
         compiled = has_schema or not kinds.isdisjoint(_KERNELS) or any(map(_is_tritons, hints))
 
         self._parts.append(f"({type(node).__name__} {len(given.posonlyargs)} {len(given.args)}")
@@ -328,7 +326,7 @@ class Canonical:
             self.reads |= {"locals", "globals"}
         elif callee.endswith(("get_type_hints", "get_annotations")):
             self.reads.add("annotations")
-        elif callee.endswith(("import_module", "__import__")):
+        elif callee.endswith(("import_module", "__import__", "sys.modules.get")):
             self._dynamic_import(arguments)
         self._group("call", node.func, use=Use.BY_KEYWORD if node.keywords else Use.BY_POSITION)
         is_hook = callee.endswith(("register_hook", "register_prehook"))
@@ -340,8 +338,15 @@ class Canonical:
         name = getattr(arguments[0], "value", None) if len(arguments) == 1 else None
         if isinstance(name, str):
             self._bind("*", Reference(tuple(name.split(".")), level=0), _Scope(self._scope, "function"))
+        elif arguments and spelling(arguments[0]) == "__name__":
+            self.reads.add("globals")
         else:
             self.reads.add("modules")
+
+    def _subscript(self, node: ast.Subscript) -> None:
+        if type(node.value) is ast.Attribute and spelling(node.value) == "sys.modules":
+            self._dynamic_import([node.slice])
+        self._fields(node)
 
     def _expression(self, node: ast.Expr) -> None:
         value = node.value
@@ -390,6 +395,7 @@ _SPECIAL: dict[type, Any] = {
     ast.ClassDef: Canonical._class,
     ast.NamedExpr: Canonical._walrus,
     ast.Call: Canonical._call,
+    ast.Subscript: Canonical._subscript,
     ast.Expr: Canonical._expression,
     ast.Raise: Canonical._raise,
     ast.Assert: Canonical._assert,

@@ -1,4 +1,7 @@
-"""Source code as text that ignores comments, docstrings, layout and the Python version."""
+"""Source code as text that ignores comments, docstrings, layout and the Python version.
+
+The loop's histories hold digests of it too.
+"""
 
 import ast
 import hashlib
