@@ -11,6 +11,9 @@ import mutating
 import pytest
 from mutating import replace_in
 
+import popcorn
+from popcorn.evidence.fingerprints import memo, static
+
 OURS = "backends/popcorn"
 
 
@@ -118,3 +121,23 @@ def test_a_harmful_edit_stales_what_it_reaches(stale, edit):
 
 def test_the_compiled_reference_is_stale_for_every_op_at_once(stale):
     assert stale["inductor"] == {pair for pair in stale["untouched"] if pair.endswith(" inductor")} != set()
+
+
+def test_a_kept_fingerprint_serves_until_its_sources_change(tmp_path, monkeypatch):
+    def in_a_new_process():
+        static.folders_of.cache_clear()
+        static.source_of.cache_clear()
+        return memo.built_in_fingerprint("popcorn.backends.popcorn.softmax.softmax", None, "softmax")
+
+    walks, walk = [], static.adapter_fingerprint
+    with monkeypatch.context() as patch:
+        patch.setattr(popcorn, "__path__", [str(mutating.copy_tree(tmp_path / "copy"))])
+        patch.setattr(static, "adapter_fingerprint", lambda *given: walks.append(given) or walk(*given))
+        patch.setattr(memo, "FOLDER", tmp_path / "kept")
+        patch.setattr(sys, "dont_write_bytecode", False)
+        values = [in_a_new_process(), in_a_new_process()]
+        next(memo.FOLDER.glob("*.fingerprint")).write_text("[")
+        values.append(in_a_new_process())
+        replace_in(tmp_path / "copy" / OURS / "rows.py", "return tensor, width", "return tensor, 0")
+        edited = in_a_new_process()
+    assert values == [in_a_new_process()] * 3 and edited != values[0] and len(walks) == 3

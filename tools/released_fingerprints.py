@@ -20,7 +20,8 @@ def pairs(checkout: Path) -> dict[str, dict[str, str]]:
         raise SystemExit(f"{checkout} is not a checkout of release 0.1.0")
     others = [entry for entry in sys.path if not Path(entry, "popcorn").is_dir()]
     sys.path[:], sys.dont_write_bytecode = [*map(str, portions), *others], True
-    # Only the new algorithm comes from this checkout.
+    # Only what the release lacks comes from this checkout.
+    importlib.import_module("popcorn").__path__.append(str(EVIDENCE.parent))
     importlib.import_module("popcorn.evidence").__path__.append(str(EVIDENCE))
     from popcorn import KERNELS
     from popcorn.evidence.fingerprints.live import LiveFingerprint, declaration

@@ -30,7 +30,7 @@ def restart(folder):
         if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(folder)):
             del sys.modules[name]
     importlib.invalidate_caches()
-    fingerprints = (static.folders_of, static.read_module, contents.library_digest, released._module_with)
+    fingerprints = (static.folders_of, static.source_of, contents.library_digest, released._module_with)
     for cached in (backends.plug_ins, backends.library_version, *fingerprints):
         cached.cache_clear()
 

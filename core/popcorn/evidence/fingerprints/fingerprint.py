@@ -43,15 +43,12 @@ def of_reference(spec: OpSpec, built_in: bool) -> Fingerprint:
 
 def of_adapter(op: str, impl: str, entry: str, splits: str | None, plug_in: str | None) -> Fingerprint:
     """`entry` and `splits` are dotted names, and `plug_in` that of their package if it is not one of Popcorn's."""
-
-    @functools.cache
-    def walk() -> Any:
-        from popcorn.evidence.fingerprints.static import adapter_fingerprint
-
-        return adapter_fingerprint(entry, splits, op, plug_in)
+    from popcorn.evidence.fingerprints.memo import built_in_fingerprint
+    from popcorn.evidence.fingerprints.static import adapter_fingerprint
 
     if plug_in is None:
-        return Fingerprint(lambda: released.kept(op, impl, walk().value))
+        return Fingerprint(lambda: released.kept(op, impl, built_in_fingerprint(entry, splits, op)))
+    walk = functools.cache(lambda: adapter_fingerprint(entry, splits, op, plug_in))
 
     def former() -> released.Former:
         return released.of_adapter(entry, plug_in, blind=bool(splits) or not walk().by_name)

@@ -22,7 +22,8 @@ from popcorn.evidence.garbage import collection_paused
 Dotted = tuple[str, ...]
 
 # The code that adapters compute with. The rest of core calls them, and counts by name.
-FOLLOWED = ("popcorn.backends", "popcorn.kernels", "popcorn.declare.shapes", "popcorn.torch_private")
+FOLLOWED = ("popcorn.backends.", "popcorn.kernels.", "popcorn.declare.shapes.", "popcorn.torch_private.")
+ROOT = ("popcorn",)
 _NEVER_RUN = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
 _FILLED_ELSEWHERE = re.compile(r"\{\}|\[\]|(\w+\.)?(dict|list|set|OrderedDict)\(\)|(\w+\.)?defaultdict\(.*")
 _canonical = functools.cache(Canonical)
@@ -111,21 +112,32 @@ def folders_of(name: Dotted, root: Dotted) -> list[str]:
 
 
 @functools.cache
-def read_module(name: Dotted, root: Dotted) -> Module | None:
+def source_of(name: Dotted, root: Dotted) -> tuple[bytes, Dotted] | None:
+    """With the package where its relative imports start."""
     packages = [(f"{folder}/__init__.py", name) for folder in folders_of(name, root)]
     for path, package in packages + [(f"{folder}/{name[-1]}.py", name[:-1]) for folder in folders_of(name[:-1], root)]:
-        if os.path.isfile(path):
-            # What cannot be read cannot be imported either, which is reported if it is ever chosen.
-            with contextlib.suppress(SyntaxError, ValueError, OSError):
-                return Module(ast.parse(Path(path).read_bytes()), package)
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read(), package
     return None
 
 
+@functools.cache
+def _parsed(source: bytes, package: Dotted, name: Dotted) -> Module | None:
+    try:
+        return Module(ast.parse(source), package)
+    except (SyntaxError, ValueError):
+        # It cannot be imported either, which is reported if it is ever chosen.
+        return None
+
+
 class StaticFingerprint(NamedTuple):
-    """`by_name` says that all the code which counts was reached by its own name."""
+    """`by_name` says that all the code which counts was reached by its own name. `sources` are Popcorn's modules that
+    were looked for.
+    """
 
     value: str
     by_name: bool
+    sources: Iterable[Dotted]
 
 
 class Walk:
@@ -134,9 +146,9 @@ class Walk:
     Where a plug-in's code cannot be followed, all its package's files count.
     """
 
-    def __init__(self, plug_in: str | None = None, followed: Iterable[str] = FOLLOWED) -> None:
+    def __init__(self, plug_in: str | None = None) -> None:
         self._plug_in = tuple(plug_in.split(".")) if plug_in else None
-        self._followed = [tuple(name.split(".")) for name in followed]
+        self._sources: set[Dotted] = set()
         self._digest = Digest()
         self._numbers: dict[tuple[Module, str], int] = {}
         self._pending: list[tuple[Module, str]] = []
@@ -144,8 +156,13 @@ class Walk:
 
     def find(self, name: Dotted) -> Module | None:
         if self._plug_in and name[: len(self._plug_in)] == self._plug_in:
-            return read_module(name, self._plug_in)
-        return read_module(name, ("popcorn",)) if any(name[: len(each)] == each for each in self._followed) else None
+            source = source_of(name, self._plug_in)
+        elif f"{'.'.join(name)}.".startswith(FOLLOWED):
+            self._sources.add(name)
+            source = source_of(name, ROOT)
+        else:
+            return None
+        return _parsed(*source, name) if source else None
 
     def add(self, dotted: str, key: str | None = None) -> None:
         """With a `key`, only that entry of a dict, if the source shows which it is."""
@@ -168,7 +185,7 @@ class Walk:
             self._digest.parts += _package_files(self._plug_in)
         effects = (effect for module, name in self._pending if not name for effect in module.effects)
         unnamed = lost or any(name == "*" for _, name in self._pending) or any(map(_decorators, effects))
-        return StaticFingerprint(self._digest.value(), not unnamed)
+        return StaticFingerprint(self._digest.value(), not unnamed, sorted(self._sources))
 
     def _locate(self, path: Dotted, module: Module | None = None) -> tuple[Module | None, Dotted]:
         """The module that defines it, behind any imports, and the rest of the path."""
