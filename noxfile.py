@@ -45,7 +45,7 @@ def lint(session: nox.Session) -> None:
 
 def _evidence_is_stale(session: nox.Session) -> bool:
     """Prints what is. Any other fault in the shipped evidence ends the session."""
-    command = [ensure("core"), "-m", "popcorn.bench", "merge", "--check", SHIPPED]
+    command = [str(ensure("core")), "-m", "popcorn.bench", "merge", "--check", str(SHIPPED)]
     code = subprocess.run(command, env=os.environ | project_variables(), check=False).returncode
     if code not in (0, STALE):
         session.error("The shipped evidence is damaged.")

@@ -188,7 +188,7 @@ def test_a_frozen_file_still_binds(tmp_path, monkeypatch):
     run(RECURRENCE, program)
 
 
-def test_choices_frozen_on_hopper_bind_where_the_code_is_the_same():
+def test_choices_frozen_on_hopper_bind_and_edited_kernels_need_new_evidence():
     """Only the GPU's description is stood in for, and nothing runs on it."""
     run("""
         import types, torch
@@ -196,17 +196,31 @@ def test_choices_frozen_on_hopper_bind_where_the_code_is_the_same():
         torch.cuda.get_device_properties = lambda device=None: gpu
         torch.cuda.get_device_capability = lambda device=None: (9, 0)
 
+        import os, warnings
         import popcorn
-        from popcorn.workload.frozen import Frozen
-        frozen = Frozen.read("frozen-sm_90.jsonl")
-        outcomes = {}
-        for each in frozen.choices:
-            call = popcorn.KERNELS[each.item.op].definition, each.item.case, torch.device("cuda", 0), each.criteria
-            try:
-                outcomes[each.item.op] = frozen.choice(*call).name
-            except popcorn.DispatchError as error:
-                outcomes[each.item.op] = "changed" if "freeze again" in str(error) else str(error)
-        # The Triton kernels have been edited since, so the file must not vouch for them.
-        edited = dict.fromkeys(["cross_entropy", "geglu", "rms_norm", "rope", "softmax", "swiglu"], "changed")
-        assert outcomes == edited | {"gla": "popcorn", "gated_delta_rule": "popcorn"}, outcomes
+        from popcorn.call.chooser import Chooser
+        from popcorn.call.settings import settings
+        popcorn.load_frozen("frozen-sm_90.jsonl")
+
+        def outcome(each):
+            chooser = Chooser(popcorn.KERNELS[each.item.op].definition)
+            popcorn.notices._given.clear()
+            with warnings.catch_warnings(record=True) as given:
+                warnings.simplefilter("always")
+                try:
+                    (impl,) = chooser.order(each.item.case, torch.device("cuda", 0), each.criteria)
+                except popcorn.DispatchError as error:
+                    return "refused" if "freeze again" in str(error) else str(error)
+            return impl.name + ", warned" * any("freeze again" in str(w.message) for w in given)
+
+        def expect(for_edited):
+            outcomes = {each.item.op: outcome(each) for each in settings.frozen.choices}
+            edited = dict.fromkeys(["cross_entropy", "geglu", "rms_norm", "rope", "softmax", "swiglu"], for_edited)
+            assert outcomes == edited | {"gla": "popcorn", "gated_delta_rule": "popcorn"}, outcomes
+
+        # Whether today's passes are fresh is for the release to check.
+        popcorn.implementations.definition.OpDefinition.staleness = lambda *args: None
+        expect("popcorn, warned")
+        os.environ["POPCORN_SKIP_REPORTS"] = "1"
+        expect("refused")
     """)

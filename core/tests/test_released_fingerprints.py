@@ -56,7 +56,7 @@ def test_unchanged_code_keeps_its_passes_and_its_frozen_choices(tmp_path):
 
 @pytest.mark.parametrize("name", ["numpy", "delegating"])
 def test_a_choice_that_cannot_be_shown_unchanged_still_runs_but_warns(name, tmp_path):
-    with project(tmp_path) as module, pytest.warns(popcorn.UnvalidatedWarning, match="cannot show that cube"):
+    with project(tmp_path) as module, pytest.warns(popcorn.UnvalidatedWarning, match="may have changed after"):
         assert frozen_choice(module, name) == name
 
 

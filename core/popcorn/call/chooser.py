@@ -5,7 +5,6 @@ import threading
 
 import torch
 
-from popcorn import torch_private
 from popcorn.call.settings import settings
 from popcorn.declare.case import Case
 from popcorn.errors import DispatchError, UnvalidatedWarning
@@ -18,6 +17,7 @@ from popcorn.notices import warn_once
 from popcorn.selection.explanation import Explanation
 from popcorn.selection.objective import Criteria
 from popcorn.selection.ranker import Ranker
+from popcorn.torch_private import deterministic
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ measuring = _Measuring()
 
 
 def current_criteria(compiled: bool = False, lean: bool = False) -> Criteria:
-    return Criteria(settings.objective, compiled, lean, torch_private.deterministic())
+    return Criteria(settings.objective, compiled, lean, deterministic())
 
 
 class Chooser:
@@ -54,14 +54,14 @@ class Chooser:
 
     def accept_forced(self, impl: Implementation, case: Case, device: torch.device, strict: bool = False) -> None:
         """Warns of what stands against it. With `strict`, a failure of this very code raises."""
-        deterministic, about = torch_private.deterministic(), f"{self._op}: backend {impl.name!r} is forced, but it"
-        admission = self._admit(impl, case, device, deterministic)
+        must_repeat, about = deterministic(), f"{self._op}: backend {impl.name!r} is forced, but it"
+        admission = self._admit(impl, case, device, must_repeat)
         if admission.failure:
             message = f"{about} has a record of failure: {admission.objection}"
             if strict and not admission.failure.stale:
                 raise DispatchError(message)
             warn_once(UnvalidatedWarning, message, topic=f"forced {self._op} {impl.name}")
-        elif deterministic and admission.objection and not admission.proof:
+        elif must_repeat and admission.objection and not admission.proof:
             warn_once(UnvalidatedWarning, f"{about} is not known to be deterministic")
 
     def admits_every_length(self, impl: Implementation, case: Case, device: torch.device) -> bool:
@@ -89,12 +89,15 @@ class Chooser:
         for trace in () if measuring.active else settings.traces:
             trace.note(self.definition.spec, case, device, ran, fallback)
 
-    def _admit(self, impl: Implementation, case: Case, device: torch.device, deterministic: bool = False) -> Admission:
-        return admit(self.index.of(impl.name), case, environment_of(device), deterministic)
+    def _admit(self, impl: Implementation, case: Case, device: torch.device, must_repeat: bool = False) -> Admission:
+        return admit(self.index.of(impl.name), case, environment_of(device), must_repeat)
 
     def _frozen(self, case: Case, device: torch.device, criteria: Criteria) -> Implementation:
         assert settings.frozen is not None
-        path, impl = settings.frozen.path, settings.frozen.choice(self.definition, case, device, criteria)
+        path, impl = (
+            settings.frozen.path,
+            settings.frozen.choice(self.definition, case, device, criteria, self.index.of),
+        )
         if (admission := self._admit(impl, case, device)).failure:
             raise DispatchError(f"{self._op}[{impl.name!r}] is frozen in {path}, but here: {admission.objection}")
         return impl

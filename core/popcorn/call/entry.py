@@ -9,12 +9,19 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from popcorn import torch_private
 from popcorn.call import recompute
 from popcorn.call.router import Router
 from popcorn.call.settings import settings
 from popcorn.declare.options import Choice, Switch
 from popcorn.declare.spec import OpSpec, OptionParam, TensorParam
+from popcorn.torch_private import (
+    DUAL_LEVEL_SOURCE,
+    any_autocast,
+    deterministic,
+    functorch_active,
+    jit_tracing,
+    saving_hooks,
+)
 
 _TEMPLATE = """\
 def __call__(_self, {parameters}):{tupled}
@@ -76,16 +83,16 @@ def generate_call(spec: OpSpec, router: Router) -> Callable[..., Any]:
         "_lookup": router.decisions.get,
         "_scope": router.scope.stack.get,
         "_objective": settings.block_objective.get,
-        "_saving_hooks": torch_private.saving_hooks,
+        "_saving_hooks": saving_hooks,
         "_checkpoint_region": recompute.current_region,
         "_now": time.monotonic,
         "_is_compiling": torch.compiler.is_dynamo_compiling,
         "_grad_enabled": torch.is_grad_enabled,
-        "_any_autocast": torch_private.any_autocast,
-        "_deterministic": torch_private.deterministic,
+        "_any_autocast": any_autocast,
+        "_deterministic": deterministic,
         "_autocast_state": _autocast_state,
-        "_transformed": torch_private.functorch_active,
-        "_jit_tracing": torch_private.jit_tracing,
+        "_transformed": functorch_active,
+        "_jit_tracing": jit_tracing,
         "_forward_ad": forward_ad,
         **{f"_{builtin.__name__}": builtin for builtin in (isinstance, list, tuple)},
         **{f"_{error.__name__}": error for error in (AttributeError, TypeError, ValueError, RuntimeError, Exception)},
@@ -106,7 +113,7 @@ def generate_call(spec: OpSpec, router: Router) -> Callable[..., Any]:
         key=", ".join([*map(_tensor_key, spec.tensors), *map(_option_key, spec.options)]),
         autocast="_any_autocast() and _autocast_state()," if spec.follows_autocast else "",
         passed=", ".join(passed),
-        transformed=f"_transformed() or _jit_tracing() or {torch_private.DUAL_LEVEL_SOURCE} >= 0",
+        transformed=f"_transformed() or _jit_tracing() or {DUAL_LEVEL_SOURCE} >= 0",
     )
     filename = f"<popcorn entry of {spec.name}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)

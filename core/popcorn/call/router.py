@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from popcorn import torch_private
 from popcorn.call import recompute, sharded
 from popcorn.call.chooser import Chooser, current_criteria, measuring
 from popcorn.call.scope import Scope
@@ -26,6 +25,7 @@ from popcorn.implementations.implementation import Implementation
 from popcorn.measure.faults import describe, is_out_of_memory, is_sticky
 from popcorn.notices import warn_once
 from popcorn.selection.explanation import Explanation
+from popcorn.torch_private import jit_tracing, saving_hooks, transformed
 
 Result = TypeVar("Result")
 Run = Callable[..., Any]
@@ -126,7 +126,7 @@ class Router:
             return self._from_graph(arguments, self.scope.mirror.forced, True)
         if time.monotonic() > self.next_look:
             self.look()
-        region = torch_private.saving_hooks(True) and recompute.current_region()
+        region = saving_hooks(True) and recompute.current_region()
         turn = region.turn(self.spec.name) if region else recompute.Turn(self.spec.name)
         if turn.run is None:
             result, turn.run = self.miss(None, arguments, None, False, False, lean=True)
@@ -204,9 +204,9 @@ class Router:
                 return f"a {type(tensor).__name__}"
             if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
                 return "meta, nested and sparse tensors"
-        if torch_private.transformed():
+        if transformed():
             return "calls under torch.func or forward-mode differentiation"
-        return "calls under torch.jit.trace" if torch_private.jit_tracing() else None
+        return "calls under torch.jit.trace" if jit_tracing() else None
 
     def _reference_only(self, obstacle: str, arguments: Arguments, forced: str | None, lean: bool) -> Any:
         exporting = _CALLS_FROM_GRAPHS and torch.compiler.is_exporting()

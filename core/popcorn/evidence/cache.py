@@ -67,7 +67,8 @@ class Entry(NamedTuple):
 
 
 def summarise(records: Iterable[Record]) -> list[Entry]:
-    slots, last_passes = defaultdict(list), {}
+    slots = defaultdict(list)
+    last_passes: dict[tuple[Any, ...], int] = {}
     for record in distinct(records):
         slots[record.slot()].append(record)
         for thorough in {False, record.thorough} if record.status == "pass" else ():
@@ -110,7 +111,7 @@ def encode(entries: Iterable[Entry], sources: Sources) -> bytes:
     lines = []
     for _, candidates in sorted(cases.items()):
         candidates.sort(key=_rank)
-        fields = {"case": candidates[0][:4], "ranked": [entry[4:-2] for entry in candidates]}
+        fields: dict[str, Any] = {"case": candidates[0][:4], "ranked": [entry[4:-2] for entry in candidates]}
         # Under a key of their own, which a reader that does not know it passes over.
         if any(entry[-2:] != _NOTHING_MORE for entry in candidates):
             fields["more"] = [entry[-2:] for entry in candidates]

@@ -9,10 +9,13 @@ import torch
 from popcorn.declare.case import Case
 from popcorn.declare.spec import OpSpec
 from popcorn.errors import DispatchError, FileFormatError, UnvalidatedWarning
+from popcorn.evidence.admission import admit
 from popcorn.evidence.environment import environment_of
+from popcorn.evidence.index import Lookup
 from popcorn.evidence.lines import Location, as_line, read_lines, write_lines
 from popcorn.evidence.position import size_of
 from popcorn.evidence.record import REFERENCE
+from popcorn.implementations.backends import own_manifests
 from popcorn.implementations.catalog import definition_of
 from popcorn.implementations.definition import OpDefinition
 from popcorn.implementations.implementation import Implementation
@@ -50,6 +53,14 @@ def _fingerprint(definition: OpDefinition, impl: Implementation) -> str:
     return "" if impl.name == REFERENCE else f"{definition.reference_fingerprint}-{impl.fingerprint}"
 
 
+def _change(definition: OpDefinition, impl: Implementation, frozen: str) -> str | None:
+    """An older release's fingerprint may have passed over some of the code."""
+    reference, _, own = frozen.partition("-")
+    if not (definition.code.may_match(reference) and impl.code.may_match(own)):
+        return "changed"
+    return None if definition.code.matches(reference) and impl.code.matches(own) else "may have changed"
+
+
 def _family(spec: OpSpec, case: Case, arch: str, criteria: Criteria) -> tuple[Any, ...]:
     """A frozen choice reaches the calls that differ from its own only in length."""
     size, fixed = size_of(spec, case), spec.fixed_dims(case.dims).items()
@@ -74,9 +85,11 @@ class Frozen:
     def write(self) -> None:
         write_lines(self.path, [as_line({_HEADER: FROZEN_FORMAT}), *sorted({each.line() for each in self.choices})])
 
-    def choice(self, definition: OpDefinition, case: Case, device: torch.device, criteria: Criteria) -> Implementation:
+    def choice(
+        self, definition: OpDefinition, case: Case, device: torch.device, criteria: Criteria, evidence_of: Lookup
+    ) -> Implementation:
         """Depends on the file and the call alone, or raises, so that no two processes differ."""
-        spec, arch = definition.spec, environment_of(device).arch
+        spec, arch = definition.spec, (place := environment_of(device)).arch
         tokens = max(spec.tokens(case.dims), 1)
 
         def distance(choice: FrozenChoice) -> tuple[bool, float, bool]:
@@ -87,22 +100,20 @@ class Frozen:
             impl = definition.named(choice.backend)
             if refusal := impl.machine_refusal(device):
                 impl.refuse_if([refusal], f"{spec.name}, frozen in {self.path}")
-            if impl.name != REFERENCE:
-                self._check_unchanged(definition, impl, choice.fingerprint)
-            if not impl.objections(case):
-                return impl
+            if impl.objections(case):
+                continue
+            if impl.name != REFERENCE and (change := _change(definition, impl, choice.fingerprint)):
+                message = f"{spec.name}[{impl.name!r}] {change} after {self.path} was written: freeze again"
+                # An upgrade of Popcorn must not strand the file, so a backend of its own runs on its new evidence.
+                upgraded = definition.built_in and impl.backend in own_manifests()
+                if change == "changed" and not (upgraded and admit(evidence_of(impl.name), case, place).proof):
+                    raise DispatchError(message)
+                warn_once(UnvalidatedWarning, message, topic=f"changed since {self.path}")
+            return impl
         sort = "deterministic choice" if criteria.deterministic else "choice"
         message = f"{self.path} has no {sort} for {spec.name}{case} on {arch}, so the torch reference runs"
         warn_once(UnvalidatedWarning, message, topic=f"unfrozen {spec.name}")
         return definition.named(REFERENCE)
-
-    def _check_unchanged(self, definition: OpDefinition, impl: Implementation, fingerprint: str) -> None:
-        name, (reference, _, own) = f"{definition.spec.name}[{impl.name!r}]", fingerprint.partition("-")
-        if not (definition.code.may_match(reference) and impl.code.may_match(own)):
-            raise DispatchError(f"{name} changed after {self.path} was written: freeze again")
-        if not (definition.code.matches(reference) and impl.code.matches(own)):
-            message = f"{self.path} is from an older release, and cannot show that {name} is unchanged: freeze again"
-            warn_once(UnvalidatedWarning, message)
 
 
 def _parse(fields: dict[str, Any]) -> FrozenChoice | None:

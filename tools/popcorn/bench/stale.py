@@ -24,7 +24,9 @@ def _key(record: Record) -> tuple[Any, ...]:
 
 def outstanding(op: Op, records: Sequence[Record]) -> list[Record]:
     """Leaves out what can no longer be measured, because its implementation is gone or now refuses the case."""
-    definition, fresh, stale = op.definition, defaultdict(list), []
+    definition = op.definition
+    fresh: dict[tuple[Any, ...], list[Record]] = defaultdict(list)
+    stale: list[Record] = []
     for record in records:
         (stale if definition.staleness(record) else fresh[_key(record)]).append(record)
     return [

@@ -7,6 +7,8 @@ from popcorn.kernels.norm import EPS, model_sizes, working_dtype
 
 # On the stream, or on a branch or its heads. Gemma's scale is in float32.
 _USES = [Use({}, kept, mixed_at=("aligned",), projected=x) for x in ((), ("x",)) for kept in ((), ("weight",))]
+# torch fuses only equal dtypes, so its time with those says little about these.
+_USES.append(Use({}, ("weight",), tokens=(16, 1024, 4096, 16384)))
 
 
 @register_kernel(
