@@ -125,7 +125,10 @@ def targets(monkeypatch, capsys):
         case = usual_case(definition.spec, {"...": 10, "hidden": 100}, "float32", False)
         record = definition.record(definition.named(impl), case, torch.device("cpu"), "pass", "")
         record = replace(
-            record, environment=Environment("Toy", "Toy", "sm_0", "2", ""), timing=Timing(1, 0, busy_us, 0)
+            record,
+            thorough=True,
+            environment=Environment("Toy", "Toy", "sm_0", "2", ""),
+            timing=Timing(1, 0, busy_us, 0),
         )
         local_store().append([replace(record, **changes)])
         return record
