@@ -106,6 +106,14 @@ def test_a_wrong_gradient_blocks_only_training_and_a_crash_only_its_own_kind(sta
     assert [mode for mode in MODES if choice(op, 1100, 64, *mode) == "torch"] == blocked
 
 
+def test_a_local_failure_of_another_kind_outweighs_borrowed_passes_only_around_its_size():
+    op, elsewhere = new_op("a"), {"model": "Other"}
+    for rows in (8, 1100):
+        store(op, record(op, "torch", rows, us=10, place=elsewhere), record(op, "a", rows, us=1, place=elsewhere))
+    store(op, record(op, "a", 1100, status="fail", dtype="bfloat16"))
+    assert [choice(op, rows) for rows in (8, 1000, 1100)] == ["a", "torch", "torch"]
+
+
 def test_a_fault_of_size_blocks_everything_past_the_longest_pass():
     op = new_op("a")
     store_times(op, rows=1024, torch=10, a=1)

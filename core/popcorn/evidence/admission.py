@@ -49,14 +49,15 @@ def _blocks(failure: Finding, call: Position, found: Findings) -> bool:
     if entry.breach or not _concerns(entry, call):
         return entry.breach
     # A plain pass does not try the hazard on which a thorough check failed.
-    rivals = [
-        each.entry
-        for each in found.passes.get(call.kind, ())
-        if each.entry.thorough >= entry.thorough and each.remoteness <= failure.remoteness
-    ]
-    if entry.kind != call.kind and (call.kind not in found.passes or any(each.dims == entry.dims for each in rivals)):
-        # With no pass at all, the call is unmeasured, unless it is of the very size.
-        return not rivals and entry.dims == call.case.dims
+    passes = [each for each in found.passes.get(call.kind, ()) if each.entry.thorough >= entry.thorough]
+    rivals = [each.entry for each in passes if each.remoteness <= failure.remoteness]
+    if entry.kind != call.kind:
+        if any(each.dims == entry.dims for each in rivals):
+            return False
+        if call.kind not in found.passes:
+            return entry.dims == call.case.dims
+        # It speaks against this kind only around its own size, so a pass from elsewhere still counts at others.
+        rivals = [each.entry for each in passes]
     reach = call.verdict_distance(entry)
     return not any(call.verdict_distance(each) < reach and _is_long_enough(each, entry, call) for each in rivals)
 
