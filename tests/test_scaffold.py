@@ -55,7 +55,8 @@ def scaffolded(tmp_path_factory):
 @pytest.fixture
 def small(tmp_path):
     """Only what the command reads."""
-    kernels = [f"kernels/popcorn/kernels/{name}.py" for name in ("other/__init__", "norm/__init__", "norm/rms_norm")]
+    names = ("activation/__init__", "norm/__init__", "norm/rms_norm")
+    kernels = [f"kernels/popcorn/kernels/{name}.py" for name in names]
     others = [
         "core/popcorn/errors.py",
         "core/requirements.txt",
