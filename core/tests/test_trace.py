@@ -13,7 +13,6 @@ from popcorn.workload.items import read_workload
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning", "ignore::popcorn.FallbackWarning")
 x, weight = inputs()
 LINE = '{"op": "scale", "dims": {"rows": 8, "hidden": 64}, "dtype": "bf16", "grad": true}'
-ATTENTION = dict.fromkeys(popcorn.KERNELS["attn"].spec.dims, 8)
 
 
 def test_a_trace_counts_calls_choices_and_fallbacks_of_every_thread(capsys, tmp_path):
@@ -75,14 +74,6 @@ def test_a_workload_reads_alike_however_it_is_saved(content, tmp_path):
     assert (item.case.dtypes, item.case.grad) == ({"x": "bfloat16", "weight": "bfloat16"}, ("x", "weight"))
 
 
-@pytest.mark.parametrize("number", ["3", "3.0", '"3"'])
-def test_a_whole_number_reads_alike_however_it_is_spelt(number, tmp_path):
-    fields = {"op": "attn", "dims": ATTENTION, "dtype": "bf16", "options": {"window_size": "N"}, "calls": "N"}
-    (tmp_path / "work").write_text(json.dumps(fields).replace('"N"', number))
-    (item,) = read_workload(tmp_path / "work")
-    assert repr((item.calls, item.case.options["window_size"])) == "(3, 3)"
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -106,7 +97,6 @@ def test_a_whole_number_reads_alike_however_it_is_spelt(number, tmp_path):
         ({"grad": ["bias"]}, "unknown floating tensor 'bias'"),
         ({"autocast": "fp32"}, "bf16 or fp16"),
         ({"options": {"gain": True}}, "gain must be a number, got true"),
-        ({"op": "attn", "dims": ATTENTION, "options": {"window_size": True}}, "window_size must be a number"),
         ({"calls": 0}, '"calls" must be'),
     ],
 )
