@@ -163,11 +163,12 @@ def test_a_taken_name_stays_with_its_owner_and_the_claimant_is_not_imported(site
     assert backends.manifests()["ours"] is ours and "zealot" not in sys.modules
 
 
-def test_a_hidden_copy_and_another_packages_bad_metadata_are_passed_over(site, tmp_path, monkeypatch):
+def test_a_hidden_copy_and_another_packages_bad_metadata_are_passed_over(site, tmp_path):
     plugging.install(
         tmp_path / "older", "Acme.Kernels", {"acme": "gone"}, {"bad-1.dist-info/entry_points.txt": "[a]\nb"}
     )
-    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path / "older"), str(tmp_path / "missing.zip")])
+    # `site` puts the path back.
+    sys.path += [str(tmp_path / "older"), str(tmp_path / "missing.zip")]
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert "acme" in plug_in(site).available_backends()
