@@ -42,7 +42,7 @@ def test_a_delta_rule_that_drops_its_state_is_caught(period, status):
 
     def forgetful(q, k, v, g, beta, *rest):
         pieces = zip(*(tensor.split(period, 1) for tensor in (q, k, v, g, beta)), strict=True)
-        return torch.cat([op(*piece, *rest, backend="popcorn") for piece in pieces], 1)
+        return torch.cat([op.reference(*piece, *rest) for piece in pieces], 1)
 
     assert statuses(op, forgetful, FORWARD_ONLY) == [status]
 
