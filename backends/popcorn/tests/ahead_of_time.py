@@ -1,9 +1,10 @@
 """Compiles, with no GPU, every kernel that a set of calls would launch. Run as a script, outside the interpreter.
 
-python ahead_of_time.py usual|checks|worst|sweep CAPABILITY ...
+python ahead_of_time.py usual|checks|worst|sweep|lengths CAPABILITY ...
 
 `usual` and `checks` compile a model's calls and the check cases whole. `worst` and `sweep` stop once shared memory is
 laid out, and take the tiles and dtypes that need the most of it, or all. A kernel that needs too much is an error.
+`lengths` stops there too, and makes a model's call at many lengths.
 """
 
 import gc
@@ -131,7 +132,15 @@ def demanding(spec, every):
         yield case._replace(dtypes=case.dtypes | dtypes, autocast=autocast)
 
 
+def lengths(spec):
+    """One token, and counts on both sides of every multiple that Triton or a tile could notice."""
+    model = {name: min(size, 256) for name, size in spec.sizes.models[1].items()}
+    counts = (48, 1, 2, 15, 16, 17, 33, 127, 128, 511, 513, 1000, 2051)
+    return [usual_case(spec, dims_for(spec, tokens, model), "bfloat16", True) for tokens in counts]
+
+
 CALLS = {
+    "lengths": lengths,
     "usual": usual,
     "checks": checks,
     "worst": lambda spec: demanding(spec, every=False),

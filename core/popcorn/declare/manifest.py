@@ -51,6 +51,7 @@ class Adapter(NamedTuple):
     """`entry` is "module:function" inside the backend's package. A `variant` is named "<backend>:<variant>".
 
     A `plain_torch` adapter needs neither the backend's library nor its devices, and has no `Split`.
+    With `needs_device` it calls an operator that torch has only on those devices.
     """
 
     op: str
@@ -58,6 +59,7 @@ class Adapter(NamedTuple):
     limits: tuple[Limit, ...] = ()
     variant: str | None = None
     plain_torch: bool = False
+    needs_device: bool = False
 
 
 @dataclass(frozen=True)

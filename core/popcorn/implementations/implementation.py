@@ -196,6 +196,13 @@ class PlainTorch(Adapted):
         return None
 
 
+class TorchOperator(PlainTorch):
+    """An adapter that needs only torch, but on the backend's devices. No interpreter can run it."""
+
+    def machine_refusal(self, device: torch.device) -> Refusal | None:
+        return backends.device_refusal(replace(self.manifest, interpretable=False), device)
+
+
 def _built_from(build: Callable[[OpSpec], Callable[..., Any]], spec: OpSpec) -> Callable[..., Any]:
     """A backend for any op sees only tensors among the results."""
     if not spec.optional_returns:
@@ -215,7 +222,7 @@ def offered(spec: OpSpec, built_in: bool) -> list[Implementation]:
         for adapter in manifest.adapters:
             if adapter.op == spec.name and (built_in or manifest.name in backends.plug_ins()):
                 name = f"{manifest.name}:{adapter.variant}" if adapter.variant else manifest.name
-                kind = PlainTorch if adapter.plain_torch else Adapted
+                kind = (TorchOperator if adapter.needs_device else PlainTorch) if adapter.plain_torch else Adapted
                 found.append(kind(manifest, name, adapter.entry, adapter.limits, spec))
         if manifest.any_op and spec.empty_results is None:
             found.append(Adapted(manifest, manifest.name, manifest.any_op, (), spec))

@@ -1,16 +1,20 @@
-"""An attention's own forward, with another `apply_rotary_pos_emb`. Masks, caches and kernels stay transformers'."""
+"""An attention's own forward, with another `apply_rotary_pos_emb`, and another kernel when it is given documents."""
 
+import functools
 import inspect
+import types
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from popcorn.hf.documents import DOCUMENTS, attend
 from popcorn.hf.rebind import rebinding_obstacle, rebound
-from popcorn.hf.swap import Forward
+from popcorn.hf.swap import Forward, recipe
 from popcorn.kernels import rope
 
 ROTATION = "apply_rotary_pos_emb"
+FUNCTIONS = "ALL_ATTENTION_FUNCTIONS"
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
@@ -37,5 +41,25 @@ def rotation_obstacle(stock: Any) -> str | None:
     return None if same else f"something else has replaced {ROTATION}"
 
 
-def attention_forward(stock: Any) -> Forward:
-    return rebound(stock.forward, apply_rotary_pos_emb=rotate)
+def interface_obstacle(stock: Any) -> str | None:
+    return rebinding_obstacle(stock.forward, FUNCTIONS) or rebinding_obstacle(stock.forward, "get_interface")
+
+
+def attention_forward(stock: Any, rotary: bool = True, varlen: bool = False) -> Forward:
+    rotation = {ROTATION: rotate} if rotary else {}
+    usual = rebound(stock.forward, **rotation)
+    if not varlen:
+        return usual
+    # Registering a function would need another name in the config, which other models may share and which is saved.
+    functions = inspect.unwrap(stock.forward).__globals__[FUNCTIONS]
+    ours = types.SimpleNamespace(get_interface=lambda *key: functools.partial(attend, functions.get_interface(*key)))
+    by_document = rebound(stock.forward, **rotation, **{FUNCTIONS: ours})
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return (by_document if DOCUMENTS in kwargs else usual)(self, *args, **kwargs)
+
+    return forward
+
+
+def takes_documents(module: Any) -> bool:
+    return recipe(module)[::2] == (attention_forward, True)

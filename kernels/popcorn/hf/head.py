@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from popcorn import ArgumentError
+from popcorn.hf.batch import Batch, tokens_of
 from popcorn.hf.routes import head_route, in_place_of_product, takes_chunks
 from popcorn.hf.swap import Forward
+from popcorn.hf.tokenwise import is_tokenwise
 from popcorn.kernels import cross_entropy
 from popcorn.nn.loss import chunked_loss, linear_loss
 
@@ -21,8 +23,13 @@ def loss_obstacle(model: Any) -> str | None:
     return None if model.loss_function is ForCausalLMLoss else "it has a loss function of its own"
 
 
-def causal_forward(stock: Any, gemma: bool, fused: bool, plain: bool) -> Forward:
-    """`fused` is the switch for the loss without logits, and `plain` for the loss from them."""
+def causal_forward(
+    stock: Any, gemma: bool, fused: bool, plain: bool, varlen: bool = False, unpad: bool = False, labelled: bool = False
+) -> Forward:
+    """`fused` is the switch for the loss without logits, and `plain` for the loss from them.
+
+    The others are `attn_varlen`, `unpad` and `skip_unlabelled`, which pickles from earlier releases lack.
+    """
     from transformers.loss.loss_utils import ForCausalLMLoss
 
     original = stock.forward
@@ -42,9 +49,17 @@ def causal_forward(stock: Any, gemma: bool, fused: bool, plain: bool) -> Forward
         if route in ("", "logits") and not plain:
             return original(self, *args, **kwargs)
         as_object = given.pop("return_dict", None)
-        outputs = self.model(**given, return_dict=True)
+        targets, batch = _targets(labels, given), None
+        if (varlen or labelled) and route in ("fused", "chunked") and not torch.compiler.is_compiling():
+            tokens = tokens_of(given)
+            if tokens is not None and type(targets) is Tensor and is_tokenwise(self.lm_head):
+                targets = _one_a_token(targets, tokens)
+                batch = Batch(self.model, given, tokens, targets, varlen, unpad)
+        outputs = self.model(**(given if batch is None else batch.given), return_dict=True)
+        hidden = outputs.last_hidden_state
+        hidden, targets = (hidden, _one_a_token(targets, hidden)) if batch is None else batch.for_head(hidden, labelled)
         softcap = self.config.final_logit_softcapping if gemma else None
-        loss, logits = _loss(self, route, outputs.last_hidden_state, labels, softcap, given)
+        loss, logits = _loss(self, route, hidden, targets, softcap, given)
         passed_on = {name: getattr(outputs, name) for name in (cache_field, "hidden_states", "attentions")}
         result = output_class(loss=loss, logits=logits, **passed_on)
         return result if (self.config.return_dict if as_object is None else as_object) else result.to_tuple()
@@ -52,15 +67,22 @@ def causal_forward(stock: Any, gemma: bool, fused: bool, plain: bool) -> Forward
     return forward
 
 
+def _targets(labels: Tensor, given: dict[str, Any]) -> Tensor:
+    shifted: Tensor | None = given.get("shift_labels")
+    return F.pad(labels, (0, 1), value=given.get("ignore_index", -100))[..., 1:] if shifted is None else shifted
+
+
+def _one_a_token(targets: Tensor, tokens: Tensor) -> Tensor:
+    if targets.numel() != tokens.shape[0] * tokens.shape[1]:
+        raise ArgumentError(f"expected labels of shape {list(tokens.shape[:2])}, got {list(targets.shape)}")
+    return targets.reshape(tokens.shape[:2]).to(tokens.device)
+
+
 def _loss(
-    model: Any, route: str, hidden: Tensor, labels: Tensor, softcap: float | None, given: dict[str, Any]
+    model: Any, route: str, hidden: Tensor, targets: Tensor, softcap: float | None, given: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
     head, ignored, items = model.lm_head, given.get("ignore_index", -100), given.get("num_items_in_batch")
-    shifted = given.get("shift_labels")
-    targets: Tensor = F.pad(labels, (0, 1), value=ignored)[..., 1:] if shifted is None else shifted
-    if targets.numel() != hidden.shape[0] * hidden.shape[1]:
-        raise ArgumentError(f"expected labels of shape {list(hidden.shape[:2])}, got {list(labels.shape)}")
-    targets, logits = targets.reshape(hidden.shape[:2]).to(hidden.device), None
+    logits = None
 
     def fused(linear: Any, x: Tensor) -> Tensor:
         return linear_loss(x, linear.weight, targets, linear.bias, ignored, 0.0, "mean", softcap)

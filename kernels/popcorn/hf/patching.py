@@ -8,13 +8,14 @@ from typing import Any
 from torch.nn import Module
 
 from popcorn import ArgumentError
-from popcorn.hf import attention, head, mask, mlp, norms, swap
+from popcorn.hf import attention, head, mask, mlp, norms, swap, tokenwise
 from popcorn.hf.architectures import ARCHITECTURES, Part, recognise
 from popcorn.hf.rebind import rebinding_obstacle
 from popcorn.hf.report import PatchReport, UnsupportedModelError
 from popcorn.hf.routes import head_route
 
 OFF = "switched off"
+_NEEDS_FUSED_LOSS = "it needs linear_cross_entropy"
 _ROUTE_NOTES = {"logits": "its lm_head has hooks, which must see the logits"}
 
 
@@ -30,11 +31,16 @@ def patch(
     cross_entropy: bool = True,
     causal_mask: bool = True,
     recompute: float = 0.25,
+    attn_varlen: bool = True,
+    unpad: bool = True,
+    skip_unlabelled: bool = True,
 ) -> PatchReport:
     """Changes this instance, in place. Each switch is named after its op; `add_rms_norm` follows `rms_norm` by default.
 
     `causal_mask` leaves out the mask where attention is plainly causal.
     `recompute` is the share of the MLPs that compute a large gate again in the backward rather than hold it.
+    In training, `attn_varlen` attends within documents and windows with no mask, `unpad` leaves padding out of the
+    layers, and `skip_unlabelled` leaves rows with no label out of the head.
     """
     switches = {
         "rms_norm": rms_norm,
@@ -45,6 +51,9 @@ def patch(
         "linear_cross_entropy": linear_cross_entropy,
         "cross_entropy": cross_entropy,
         "causal_mask": causal_mask,
+        "attn_varlen": attn_varlen,
+        "unpad": unpad,
+        "skip_unlabelled": skip_unlabelled,
     }
     for name, value in switches.items():
         if not isinstance(value, bool):
@@ -57,7 +66,7 @@ def patch(
     mlps = [module for _, module, part in parts if part.role == "MLP"]
     # The first layers' backward comes last, when memory is no longer short.
     patcher = _Patcher(switches, mlps[: math.ceil(recompute * len(mlps))], parts[0][2].architecture.name)
-    # Layers go first, since they check that their norm is still transformers' own.
+    # Layers go first, since they check that their norm is still transformers' own. A head precedes its attentions.
     for name, module, part in sorted(parts, key=lambda each: each[2].role != "DecoderLayer"):
         getattr(patcher, _METHODS[part.role])(name, module, part)
     return patcher.report
@@ -97,6 +106,11 @@ _METHODS = {
 }
 
 
+def _varlen_obstacle(module: Module, part: Part) -> str | None:
+    stock = part.stock
+    return swap.obstacle(module, stock) or attention.interface_obstacle(stock) or tokenwise.attention_obstacle(module)
+
+
 class _Patcher:
     def __init__(self, switches: dict[str, bool], recomputing: list[Module], architecture: str) -> None:
         self._switches, self._recomputing = switches, recomputing
@@ -126,8 +140,11 @@ class _Patcher:
             swap.swap(module, part.stock, norms.layer_forward, architecture.gemma, architecture.phi, norm_class)
 
     def attention(self, name: str, module: Module, part: Part) -> None:
-        if self._takes("rope", name, swap.obstacle(module, part.stock) or attention.rotation_obstacle(part.stock)):
-            swap.swap(module, part.stock, attention.attention_forward)
+        rotary = self._takes("rope", name, swap.obstacle(module, part.stock) or attention.rotation_obstacle(part.stock))
+        unused = None if "linear_cross_entropy" in self.report.replaced else _NEEDS_FUSED_LOSS
+        varlen = self._takes("attn_varlen", name, unused or _varlen_obstacle(module, part))
+        if rotary or varlen:
+            swap.swap(module, part.stock, attention.attention_forward, rotary, varlen)
 
     def mlp(self, name: str, module: Module, part: Part) -> None:
         gate = mlp.gate_of(module)
@@ -144,5 +161,11 @@ class _Patcher:
         reason = swap.obstacle(module, part.stock) or head.loss_obstacle(module)
         fused = self._takes("linear_cross_entropy", name, reason or _ROUTE_NOTES.get(head_route(module.lm_head)))
         plain = self._takes("cross_entropy", name, reason)
+        unused = None if fused else _NEEDS_FUSED_LOSS
+        inner = ((each, found) for each in module.modules() if (found := recognise(each)) and found.role == "Attention")
+        varlen = self._switches["attn_varlen"] and not any(_varlen_obstacle(*each) for each in inner)
+        unpad = self._takes("unpad", name, unused or (None if varlen else "it needs attn_varlen in every layer"))
+        labelled = self._takes("skip_unlabelled", name, unused)
         if fused or plain:
-            swap.swap(module, part.stock, head.causal_forward, part.architecture.gemma, fused, plain)
+            variant = (part.architecture.gemma, fused, plain, varlen, unpad, labelled)
+            swap.swap(module, part.stock, head.causal_forward, *variant)

@@ -35,6 +35,7 @@ def _subclass(base: Any, stock: Any, maker: Maker, variant: tuple[Any, ...]) -> 
     del functools.update_wrapper(forward, stock.forward, updated=()).__wrapped__
     vars(forward)["__signature__"] = inspect.signature(stock.forward)
     members = {"forward": forward, "_popcorn_base": base, "__module__": base.__module__, "__doc__": base.__doc__}
+    members["_popcorn_recipe"] = (maker, *variant)
     if base.__reduce_ex__ is object.__reduce_ex__:
         members["__reduce_ex__"] = reduce
     kind = type(base.__name__, (base,), members)
@@ -49,6 +50,11 @@ def _rebuild(base: Any, stock: Any, maker: Maker, variant: tuple[Any, ...]) -> M
 
 def is_swapped(module: Module) -> bool:
     return hasattr(type(module), "_popcorn_base")
+
+
+def recipe(module: Any) -> tuple[Any, ...]:
+    """The maker of its forward and the variant, also through a wrapper that passes attributes on."""
+    return getattr(module, "_popcorn_recipe", ())
 
 
 def obstacle(module: Module, stock: type[Any]) -> str | None:

@@ -36,7 +36,7 @@ def _empty_at_both_ends(given: Arguments) -> Arguments:
         fit=lambda dims: {"boundaries": max(dims["boundaries"], 2)},
         uses=[
             Use({"causal": True}, tokens=(256, 4096, 16384), far={}),
-            Use({"causal": True, "window_size": 48}),
+            Use({"causal": True, "window_size": 48}, tokens=(4096,), mixed_at=("aligned",)),
             Use({"causal": True, "softcap": 50.0}, tokens=(4096,)),
         ],
     ),

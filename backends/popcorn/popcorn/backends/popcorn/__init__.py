@@ -1,8 +1,9 @@
-"""Popcorn's own Triton kernels, and its recurrences in plain torch."""
+"""Popcorn's own Triton kernels, its recurrences in plain torch, and packed attention through torch's own kernel."""
 
 from popcorn.backends.popcorn import chunked
-from popcorn.declare.manifest import USUAL_FLOATS, Adapter, Manifest
+from popcorn.declare.manifest import USUAL_FLOATS, Adapter, Manifest, at_most, multiple_of, option_is
 from popcorn.evidence.environment import TRITON_DISTRIBUTIONS
+from popcorn.kernels._attention_limits import HALF_PRECISION
 
 _OPS_BY_MODULE = {
     "norm": ("rms_norm", "add_rms_norm", "layer_norm", "rms_norm_gated"),
@@ -13,6 +14,14 @@ _OPS_BY_MODULE = {
     "linear_loss": ("linear_cross_entropy",),
     "mlp": ("swiglu_mlp", "momoe"),
 }
+_FLASH_LIMITS = (
+    HALF_PRECISION,
+    multiple_of("head_dim", 8),
+    at_most("head_dim", 256),
+    option_is("softcap", None),
+    # The sequences lie along the second axis of a launch grid.
+    at_most("boundaries", 2**16),
+)
 
 MANIFEST = Manifest(
     name="popcorn",
@@ -23,6 +32,7 @@ MANIFEST = Manifest(
     adapters=(
         *(Adapter(op, f"{module}:{op}") for module, ops in _OPS_BY_MODULE.items() for op in ops),
         *chunked.ADAPTERS,
+        Adapter("attn_varlen", "attention:attn_varlen", _FLASH_LIMITS, plain_torch=True, needs_device=True),
     ),
     limits=(USUAL_FLOATS,),
     min_capability=(8, 0),

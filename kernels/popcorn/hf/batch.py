@@ -1,0 +1,129 @@
+"""Finds a training batch's padding, documents and labelled rows, from one copy to the host."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from popcorn.hf.documents import DOCUMENTS, Documents
+from popcorn.hf.tokenwise import may_use_documents
+from popcorn.hf.transfer import Readback, is_readable, to_device
+
+# With more of the rows labelled, picking them out saves too little.
+MOST_LABELLED = 0.95
+_TOKENS = ("input_ids", "inputs_embeds")
+# The loss reads the first three. The others are for attention functions other than sdpa.
+_UNUSED = (
+    *("num_items_in_batch", "shift_labels", "ignore_index"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
+)
+_UNDERSTOOD = frozenset((*_TOKENS, "attention_mask", "position_ids", *_UNUSED))
+_REQUESTS = ("use_cache", "output_hidden_states", "output_attentions")
+
+
+def tokens_of(given: dict[str, Any]) -> Tensor | None:
+    """The ids or the embeddings, if the call is well formed and the host may look into it."""
+    found = [given[name] for name in _TOKENS if given.get(name) is not None]
+    return found[0] if len(found) == 1 and is_readable(found[0]) and found[0].dim() > 1 and found[0].numel() else None
+
+
+class Batch:
+    """`given` is what to call the base model with. `varlen` and `unpad` are the switches."""
+
+    def __init__(
+        self, base: Any, given: dict[str, Any], tokens: Tensor, targets: Tensor, varlen: bool, unpad: bool
+    ) -> None:
+        self.given, self._targets, self._device = given, targets, tokens.device
+        self._kept: Tensor | None = None
+        labelled = targets != given.get("ignore_index", -100)
+        mask, positions = given.get("attention_mask"), given.get("position_ids")
+        # transformers looks for documents only where it has neither a mask nor a cache.
+        may_be_packed = positions is not None and mask is None and not _makes_cache(base, given.get("use_cache"))
+        windowed = varlen and _has_window(base.config, targets.shape[1])
+        worthwhile = varlen and (mask is not None or may_be_packed or windowed)
+        if not (worthwhile and _is_plain_training(base, given, targets.shape) and may_use_documents(base)):
+            self._flags = Readback(labelled[None])
+            return
+        if mask is not None:
+            self._flags = Readback(torch.stack((labelled, mask.to(self._device, torch.bool))))
+            if not self._flags.read()[1].all():
+                if unpad:
+                    self._leave_out_padding()
+                return
+            # It hides nothing, and transformers would wait again to see that. Beside positions it means "not packed".
+            if positions is None:
+                self.given = given | {"attention_mask": None}
+        elif positions is not None and may_be_packed:
+            starts = F.pad(positions.to(self._device).diff() != 1, (1, 0), value=True).expand_as(labelled)
+            self._flags = Readback(torch.stack((labelled, starts)))
+            places = self._flags.read()[1].flatten().nonzero()[:, 0]
+            if len(places) > len(targets):
+                lengths = F.pad(places, (0, 1), value=targets.numel()).diff().tolist()
+                self._attend_within(Documents(lengths, self._device, packed=True))
+                return
+        else:
+            self._flags = Readback(labelled[None])
+        if windowed:
+            self._attend_within(Documents([targets.shape[1]] * len(targets), self._device, dense=True))
+
+    def _leave_out_padding(self) -> None:
+        labelled, real = self._flags.read()
+        runs = (real & ~F.pad(real, (1, 0))[:, :-1]).sum(1)
+        if runs.max() != 1 or (labelled & ~real).any():
+            return
+        self._kept = real.flatten().nonzero()[:, 0]
+        index, positions = to_device(self._kept, self._device), self.given.get("position_ids")
+
+        def flat(tensor: Tensor) -> Tensor:
+            return tensor.flatten(0, 1).index_select(0, index)[None]
+
+        tokens = {name: flat(self.given[name]) for name in _TOKENS if self.given.get(name) is not None}
+        # transformers counts positions from the start of the row, padding or not.
+        moved = (
+            index[None] % real.shape[1] if positions is None else flat(positions.to(self._device).expand(real.shape))
+        )
+        self.given, self._targets = self.given | tokens | {"position_ids": moved}, flat(self._targets)
+        self._attend_within(Documents([length for length in real.sum(1).tolist() if length], self._device))
+
+    def _attend_within(self, documents: Documents) -> None:
+        # Given a mask with four axes, transformers builds none.
+        no_mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=self._device)
+        self.given = self.given | {"attention_mask": no_mask, "use_cache": False, DOCUMENTS: documents}
+
+    def for_head(self, hidden: Tensor, only_labelled: bool) -> tuple[Tensor, Tensor]:
+        """The rows for the head, and their targets."""
+        targets = self._targets.to(hidden.device)
+        if not only_labelled:
+            return hidden, targets
+        labelled = self._flags.read()[0].flatten()
+        rows = (labelled if self._kept is None else labelled[self._kept]).nonzero()[:, 0]
+        if len(rows) > MOST_LABELLED * targets.numel():
+            return hidden, targets
+        # With no labels the head still runs, so that its collectives do and every parameter gets a gradient.
+        index = to_device(rows if len(rows) else rows.new_zeros(1), hidden.device)
+        return hidden.flatten(0, 1).index_select(0, index)[None], targets.flatten().index_select(0, index)[None]
+
+
+def _makes_cache(base: Any, asked: bool | None) -> bool:
+    wanted = getattr(base.config, "use_cache", False) if asked is None else asked
+    return bool(wanted) and not (getattr(base, "gradient_checkpointing", False) and base.training)
+
+
+def _has_window(config: Any, length: int) -> bool:
+    window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    return window is not None and window < length and (not kinds or "sliding_attention" in kinds)
+
+
+def _is_plain_training(base: Any, given: dict[str, Any], shape: torch.Size) -> bool:
+    """Whether the call wants only a loss to differentiate, and all that it passes is understood."""
+    mask, positions = given.get("attention_mask"), given.get("position_ids")
+    others = (name for name, value in given.items() if name not in _UNDERSTOOD and value is not None)
+    return (
+        base.training
+        and torch.is_grad_enabled()
+        and all(name in _REQUESTS and given[name] is False for name in others)
+        and not (base.config.output_hidden_states or base.config.output_attentions)
+        and (mask is None or (type(mask) is Tensor and mask.shape == shape))
+        and (positions is None or (type(positions) is Tensor and positions.shape in (shape, (1, shape[1]))))
+    )

@@ -1,0 +1,77 @@
+"""Causal attention within each document of a batch, with no mask."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from popcorn.hf.transfer import to_device
+from popcorn.kernels import attn, attn_varlen
+from popcorn.kernels._precision import common_dtype
+from popcorn.kernels.attention._longest import with_longest
+
+# The keyword under which a model hands its `Documents` down, so that a checkpoint's second pass gets the same.
+DOCUMENTS = "popcorn_documents"
+
+
+class Documents:
+    """The runs of tokens that attend to themselves, row after row. If `packed`, there are more than there were rows.
+
+    It is neither a tuple nor a dataclass, since FSDP rebuilds those.
+    """
+
+    def __init__(self, lengths: list[int], device: torch.device, packed: bool = False, dense: bool = False) -> None:
+        self.lengths, self.longest, self.packed, self.dense = lengths, max(lengths), packed, dense
+        self._starts = [0, *itertools.accumulate(lengths)]
+        edges = torch.tensor(self._starts, dtype=torch.int32, device="cpu")
+        self.edges = with_longest(to_device(edges, device), self.longest)
+
+    @functools.cached_property
+    def _rectangles(self) -> tuple[list[tuple[int, int]], Tensor, Tensor]:
+        """Shapes that hold documents of like length, the token in each of their places, and each token's place."""
+        by_width = defaultdict(list)
+        for start, length in zip(self._starts, self.lengths, strict=False):
+            width = min(1 << (length - 1).bit_length(), self.longest) if self.packed else self.longest
+            by_width[width].append((start, length))
+        tokens, real = [], []
+        for width, members in by_width.items():
+            starts, lengths = torch.tensor(members, device="cpu").T[..., None]
+            columns = torch.arange(width, device="cpu")
+            tokens.append((starts + columns % lengths).flatten())
+            real.append((columns < lengths).flatten())
+        token_at, kept = torch.cat(tokens), torch.cat(real).nonzero()[:, 0]
+        place_of = torch.empty_like(kept).index_copy_(0, token_at[kept], kept)
+        shapes = [(len(members), width) for width, members in by_width.items()]
+        return shapes, to_device(token_at, self.edges.device), to_device(place_of, self.edges.device)
+
+    def without_kernel(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, *options: Any) -> Tensor:
+        """A few dense calls, and no wait for the GPU. What pads a document comes after it, so it is never seen."""
+        shapes, token_at, place_of = self._rectangles
+        pieces = (each.index_select(0, token_at).split([rows * width for rows, width in shapes]) for each in (q, k, v))
+        outputs = [
+            attn.reference(*(each.unflatten(0, shape) for each in inputs), *options).flatten(0, 1)
+            for shape, *inputs in zip(shapes, *pieces, strict=True)
+        ]
+        return torch.cat(outputs).index_select(0, place_of)
+
+
+def attend(own: Callable[..., Any], module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Any:
+    """One of transformers' attention functions, once it has the model's `own`."""
+    documents: Documents = options.pop(DOCUMENTS)
+    # The mask that this stands in for takes its window from the config.
+    window = options.get("sliding_window") and module.config.sliding_window
+    window = window if window and window < documents.longest else None
+    if documents.dense and window is None:
+        return own(module, q, k, v, None, **options)
+    # Casting here lets one set of evidence serve every mix of weights and autocast.
+    dtype, (batch, _, seq, _) = common_dtype(q, k, v), q.shape
+    q, k, v = (each.transpose(1, 2).flatten(0, 1).to(dtype) for each in (q, k, v))
+    with torch.autocast(q.device.type, enabled=False):
+        output = attn_varlen.lean(
+            q, k, v, documents.edges, True, options["scaling"], window, otherwise=documents.without_kernel
+        )
+    return output.unflatten(0, (batch, seq)), None
