@@ -6,7 +6,7 @@ import datetime
 import peft
 import torch
 import torch.distributed as dist
-from tiny import assert_alike, batch, build, forced, pair, step
+from tiny import assert_alike, batch, build, forced, padded, pair, step
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.distributed.tensor import DTensor, Replicate
@@ -18,14 +18,15 @@ import popcorn
 def rank_main(rank, folder):
     patience = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{folder}/meeting", patience, rank=rank, world_size=2)
-    whole_models(rank)
+    whole_models(rank, [batch(2, 7, 0), batch(1, 5, 1)])
+    # The second of these has no labels.
+    whole_models(rank, [each | {"num_items_in_batch": 12} for each in (padded(), padded((2, 1)))])
     heads_with_collectives(rank)
     a_head_whose_output_is_rounded()
     dist.destroy_process_group()
 
 
-def whole_models(rank):
-    batches = [batch(2, 7, 0), batch(1, 5, 1)]
+def whole_models(rank, batches):
     for tied, style in [(True, "ddp"), (True, "fsdp"), (False, "fsdp head"), (False, "patch after fsdp")]:
         stock = build(tie_word_embeddings=tied)
         model = copy.deepcopy(stock)
@@ -41,12 +42,12 @@ def whole_models(rank):
                 wrapped = fully_shard(module, mesh=mesh)
         if style == "patch after fsdp":
             assert not (left := popcorn.patch(model).left), left
-        with forced("popcorn" if rank else None):
+        with forced("popcorn" if rank else None), popcorn.trace(quiet=True) as trace:
             output = wrapped(**batches[rank])
             output.loss.backward()
         found = {name: p.grad if style == "ddp" else p.grad.full_tensor() for name, p in model.named_parameters()}
         assert_alike(found | {"loss": output.loss}, expected | {"loss": halves[rank]["loss"]})
-        assert output.logits is None
+        assert output.logits is None and ("attn_varlen" in trace.choices) == ("attention_mask" in batches[rank])
         popcorn.unpatch(model)
         with popcorn.trace(quiet=True) as trace:
             assert wrapped(**batches[rank]).logits is not None
@@ -94,7 +95,8 @@ def heads_with_collectives(rank):
         # Tensor-parallel ranks share their batch.
         odd, short = rank and "fsdp" in style, batch(1, 5)
         unlabelled = [short | {"labels": labels} for labels in (torch.full((1, 5), -100), None)]
-        for inputs in (batch(1, 99), *unlabelled) if odd else (batch(1, 98), short, short):
+        ids = batch(1, 99 if odd else 98)["input_ids"]
+        for inputs in ({"input_ids": ids, "labels": ids}, *(unlabelled if odd else (short, short))):
             assert_alike(shards(model, inputs), shards(stock, inputs))
 
 

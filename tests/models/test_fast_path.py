@@ -19,19 +19,21 @@ AUTOCASTS = {BF16: (None, BF16, FP16), FP32: (None, BF16, FP16), FP16: (None, FP
 # In training mode, with gradients, and what else the call is given.
 MODES = [
     (True, True, {}),
+    (True, True, tiny.padded()),
     (True, False, {}),
     (False, True, {}),
     (False, False, {}),
     (False, False, {"skip_logits": True}),
     (False, False, {"labels": None}),
 ]
+OPS = (*tiny.OPS, "attn_varlen")
 # Llama 2, with two tokens added, GPT-2, Llama 3, with one token added, and Gemma 2.
 VOCABULARIES = (32000, 32002, 50257, 128256, 128257, 256000)
 
 
 @functools.cache
 def traced():
-    """One case for each op and kind. No patched op but the head follows autocast, so a GPU gives the same kinds."""
+    """One case for each op and kind. Autocast reaches no patched op but the head, so a GPU gives the same kinds."""
     with popcorn.trace(quiet=True) as trace:
         for family, weights, lora in itertools.product(tiny.CONFIGS, AUTOCASTS, (False, True)):
             model = tiny.build(family).to(weights)
@@ -41,6 +43,11 @@ def traced():
             for autocast, (training, grad, extra) in itertools.product(AUTOCASTS[weights], MODES):
                 with torch.set_grad_enabled(grad), torch.autocast("cpu", autocast, enabled=autocast is not None):
                     model.train(training)(**tiny.batch() | extra)
+        # A reentrant checkpoint's first pass has no gradient, nor has a frozen layer.
+        for weights in (BF16, FP16):
+            model = tiny.build("mistral").to(weights).requires_grad_(False)
+            popcorn.patch(model)
+            model(**tiny.padded()), model(**tiny.padded((3, 2)))
     return {(item.op, KERNELS[item.op].spec.kind(item.case)): item.case for item in trace.cases}
 
 
@@ -49,6 +56,8 @@ def at_real_sizes(name):
     first = spec.sizes.models[0]
     models = [first | {"vocab": size} for size in VOCABULARIES] if "vocab" in first else [first]
     cases = [case for (op, _), case in traced().items() if op == name]
+    # No fused attention takes float32.
+    cases = [case for case in cases if name != "attn_varlen" or case.dtypes["q"] != "float32"]
     assert len(cases) >= 6
     # At a few thousand rows a norm's time is the host's, and torch's own fused one wins.
     tokens = 4096 if "vocab" in first else 16384
@@ -56,10 +65,10 @@ def at_real_sizes(name):
 
 
 def test_the_grid_calls_every_patched_op_and_no_other():
-    assert {op for op, _ in traced()} == set(tiny.OPS)
+    assert {op for op, _ in traced()} == set(OPS)
 
 
-@pytest.mark.parametrize("name", tiny.OPS)
+@pytest.mark.parametrize("name", OPS)
 def test_every_kind_and_shape_class_is_a_thorough_case_of_a_gpus_plan(name):
     spec = KERNELS[name].spec
     planned = {(spec.kind(item.case), spec.shape_class(item.case.dims)) for item in plan(spec, "cuda") if item.thorough}
@@ -67,7 +76,7 @@ def test_every_kind_and_shape_class_is_a_thorough_case_of_a_gpus_plan(name):
     assert called - planned == set()
 
 
-@pytest.mark.parametrize("name", tiny.OPS)
+@pytest.mark.parametrize("name", OPS)
 def test_hopper_admits_the_first_party_kernel_and_never_runs_the_reference(name, hopper):
     for case in at_real_sizes(name):
         explanation = hopper.explain(name, case)

@@ -21,7 +21,8 @@ def test_loss_and_gradients_match_and_every_op_is_dispatched(kind, backend):
     with popcorn.trace(quiet=True) as trace, forced(backend):
         assert_alike(step(patched, batch()), step(stock, batch()))
     gate = "geglu" if "gemma" in kind else "swiglu"
-    assert set(trace.choices) == {"rms_norm", "add_rms_norm", "rope", gate, "linear_cross_entropy"}
+    windowed = {"attn_varlen"} if kind in ("mistral", "gemma3_text") else set()
+    assert set(trace.choices) == {"rms_norm", "add_rms_norm", "rope", gate, "linear_cross_entropy", *windowed}
 
 
 @pytest.mark.parametrize(("kind", "backend"), [*((kind, None) for kind in CONFIGS), ("qwen3", "popcorn")])
@@ -161,6 +162,9 @@ def test_what_someone_else_changed_is_left_with_a_reason():
         "rms_norm": ["model.norm"],
         "swiglu": ["model.layers.0.mlp", "model.layers.1.mlp"],
         "linear_cross_entropy": [""],
+        "attn_varlen": ["model.layers.0.self_attn", "model.layers.1.self_attn"],
+        "unpad": [""],
+        "skip_unlabelled": [""],
     }
     for model in models:
         model.model.layers[1].post_attention_layernorm.register_forward_hook(lambda module, args, y: y + 1)

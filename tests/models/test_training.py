@@ -104,14 +104,18 @@ def test_the_backward_is_of_the_head_as_it_was_in_the_forward(head, change):
             (output.loss + (more if torch.is_tensor(more) else 0)).backward()
         return output.logits, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
-    (_, expected), (logits, found) = map(gradients, pair())
+    stock, patched = build(), build()
+    # On fewer rows, dropout draws another mask.
+    popcorn.patch(patched, skip_unlabelled=head != "dropout")
+    (_, expected), (logits, found) = gradients(stock), gradients(patched)
     assert_alike(found, expected)
     assert logits is None
 
 
 @pytest.mark.parametrize(("head", "rows"), [("lora", [7, 7]), ("dropout", [14]), ("saved", [])])
 def test_an_adapted_head_builds_as_few_logits_at_once_as_it_soundly_can(head, rows):
-    model, built = with_two_adapters(pair()[1], head), []
+    model, built = with_two_adapters(build(), head), []
+    popcorn.patch(model, skip_unlabelled=False)
 
     class Watch(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):

@@ -55,6 +55,20 @@ def batch(rows=2, length=7, seed=0):
     return {"input_ids": ids, "labels": ids.masked_fill(ids % 4 == 0, -100)}
 
 
+def padded(lengths=(9, 3, 6), left=False, seed=0):
+    """Each row's first two tokens are a prompt."""
+    ids, lengths = batch(len(lengths), max(lengths), seed)["input_ids"], torch.tensor(lengths)[:, None]
+    place = torch.arange(ids.shape[1]) - (ids.shape[1] - lengths) * left
+    real = (place >= 0) & (place < lengths)
+    return {"input_ids": ids * real, "attention_mask": real.long(), "labels": ids.where(real & (place > 1), -100)}
+
+
+def packed(*rows):
+    """Each row is the lengths of its documents."""
+    positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])
+    return batch(*positions.shape) | {"position_ids": positions, "use_cache": False}
+
+
 def step(model, inputs, context=contextlib.nullcontext):
     model.zero_grad()
     with context():

@@ -4,7 +4,7 @@ python ahead_of_time.py usual|checks|worst|sweep|lengths CAPABILITY ...
 
 `usual` and `checks` compile a model's calls and the check cases whole. `worst` and `sweep` stop once shared memory is
 laid out, and take the tiles and dtypes that need the most of it, or all. A kernel that needs too much is an error.
-`lengths` stops there too, and makes a model's call at many lengths.
+`lengths` stops there too, and makes a training step's calls at many lengths.
 """
 
 import gc
@@ -80,6 +80,7 @@ def compile_instead(kernel, plan, key, tensors):
         return
     source, target = source_of(kernel, (*tensors, *scalars)), GPUTarget("cuda", capability, 32)
     found = compiled[key] = {"kernel": name_of(kernel), "arch": capability, "case": str(case)}
+    found["tokens"] = op.spec.tokens(case.dims)
     found["shared"] = shared_bytes(source, target, warps)
     if calls in ("usual", "checks"):
         binary = triton.compile(source, target, {"num_warps": warps})
@@ -134,6 +135,8 @@ def demanding(spec, every):
 
 def lengths(spec):
     """One token, and counts on both sides of every multiple that Triton or a tile could notice."""
+    if spec.name not in ("rms_norm", "add_rms_norm", "rope", "swiglu", "geglu", "linear_cross_entropy"):
+        return []
     model = {name: min(size, 256) for name, size in spec.sizes.models[1].items()}
     counts = (48, 1, 2, 15, 16, 17, 33, 127, 128, 511, 513, 1000, 2051)
     return [usual_case(spec, dims_for(spec, tokens, model), "bfloat16", True) for tokens in counts]

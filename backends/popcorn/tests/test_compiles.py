@@ -27,3 +27,8 @@ def test_every_kernel_compiles(capability, tmp_path):
 def test_every_kernel_at_its_widest_fits_every_gpus_shared_memory(tmp_path):
     declared, compiled = compiled_for("worst", "80 86 89 90 100 120", tmp_path)
     assert len({(each["kernel"], each["arch"]) for each in compiled}) == 6 * len(declared)
+
+
+def test_no_later_length_compiles_a_training_steps_kernel_again(tmp_path):
+    _, compiled = compiled_for("lengths", "90", tmp_path)
+    assert len(compiled) > 10 and {each["tokens"] for each in compiled} == {48}

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from popcorn.hf.documents import DOCUMENTS, Documents
+from popcorn.hf.swap import is_plain, is_swapped
 from popcorn.hf.tokenwise import may_use_documents
 from popcorn.hf.transfer import Readback, is_readable, to_device
 
@@ -34,43 +35,44 @@ class Batch:
     def __init__(
         self, base: Any, given: dict[str, Any], tokens: Tensor, targets: Tensor, varlen: bool, unpad: bool
     ) -> None:
-        self.given, self._targets, self._device = given, targets, tokens.device
+        self.given, self._base, self._targets, self._device = given, base, targets, tokens.device
         self._kept: Tensor | None = None
         labelled = targets != given.get("ignore_index", -100)
         mask, positions = given.get("attention_mask"), given.get("position_ids")
-        # transformers looks for documents only where it has neither a mask nor a cache.
-        may_be_packed = positions is not None and mask is None and not _makes_cache(base, given.get("use_cache"))
-        windowed = varlen and _has_window(base.config, targets.shape[1])
-        worthwhile = varlen and (mask is not None or may_be_packed or windowed)
-        if not (worthwhile and _is_plain_training(base, given, targets.shape) and may_use_documents(base)):
-            self._flags = Readback(labelled[None])
-            return
-        if mask is not None:
+        varlen = varlen and _is_plain_training(base, given, targets.shape)
+        if varlen and mask is not None:
             self._flags = Readback(torch.stack((labelled, mask.to(self._device, torch.bool))))
             if not self._flags.read()[1].all():
                 if unpad:
                     self._leave_out_padding()
                 return
-            # It hides nothing, and transformers would wait again to see that. Beside positions it means "not packed".
-            if positions is None:
+            # transformers would wait again, to see that it hides nothing. Beside positions it means "not packed".
+            if positions is None and is_swapped(base) and is_plain(base):
                 self.given = given | {"attention_mask": None}
-        elif positions is not None and may_be_packed:
+        # transformers looks for documents only where it has neither a mask nor a cache.
+        elif varlen and positions is not None and not _makes_cache(base, given.get("use_cache")):
             starts = F.pad(positions.to(self._device).diff() != 1, (1, 0), value=True).expand_as(labelled)
             self._flags = Readback(torch.stack((labelled, starts)))
-            places = self._flags.read()[1].flatten().nonzero()[:, 0]
-            if len(places) > len(targets):
-                lengths = F.pad(places, (0, 1), value=targets.numel()).diff().tolist()
-                self._attend_within(Documents(lengths, self._device, packed=True))
+            if self._flags.read()[1, :, 1:].any():
+                self._unpack()
                 return
         else:
             self._flags = Readback(labelled[None])
-        if windowed:
-            self._attend_within(Documents([targets.shape[1]] * len(targets), self._device, dense=True))
+        rows, length = targets.shape
+        if varlen and _has_window(base.config, length) and may_use_documents(base):
+            self._attend_within(Documents([length] * rows, self._device, dense=True))
+
+    def _unpack(self) -> None:
+        if may_use_documents(self._base):
+            starts = self._flags.read()[1].flatten().nonzero()[:, 0]
+            lengths = F.pad(starts, (0, 1), value=self._targets.numel()).diff().tolist()
+            self._attend_within(Documents(lengths, self._device, packed=True))
 
     def _leave_out_padding(self) -> None:
         labelled, real = self._flags.read()
         runs = (real & ~F.pad(real, (1, 0))[:, :-1]).sum(1)
-        if runs.max() != 1 or (labelled & ~real).any():
+        # A hole would shift the window, and a pad that must predict a label has to be computed.
+        if runs.max() != 1 or (labelled & ~real).any() or not may_use_documents(self._base):
             return
         self._kept = real.flatten().nonzero()[:, 0]
         index, positions = to_device(self._kept, self._device), self.given.get("position_ids")

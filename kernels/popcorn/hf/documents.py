@@ -19,7 +19,7 @@ DOCUMENTS = "popcorn_documents"
 
 
 class Documents:
-    """The runs of tokens that attend to themselves, row after row. If `packed`, there are more than there were rows.
+    """The runs of tokens that attend to themselves. If `packed` they outnumber the rows; if `dense` they are the rows.
 
     It is neither a tuple nor a dataclass, since FSDP rebuilds those.
     """
@@ -50,7 +50,8 @@ class Documents:
 
     def without_kernel(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, *options: Any) -> Tensor:
         """A few dense calls, and no wait for the GPU. What pads a document comes after it, so it is never seen."""
-        shapes, token_at, place_of = self._rectangles
+        shapes, *indices = self._rectangles
+        token_at, place_of = (each.to(q.device) for each in indices)
         pieces = (each.index_select(0, token_at).split([rows * width for rows, width in shapes]) for each in (q, k, v))
         outputs = [
             attn.reference(*(each.unflatten(0, shape) for each in inputs), *options).flatten(0, 1)
@@ -70,8 +71,7 @@ def attend(own: Callable[..., Any], module: Any, q: Tensor, k: Tensor, v: Tensor
     # Casting here lets one set of evidence serve every mix of weights and autocast.
     dtype, (batch, _, seq, _) = common_dtype(q, k, v), q.shape
     q, k, v = (each.transpose(1, 2).flatten(0, 1).to(dtype) for each in (q, k, v))
+    edges = documents.edges.to(q.device)
     with torch.autocast(q.device.type, enabled=False):
-        output = attn_varlen.lean(
-            q, k, v, documents.edges, True, options["scaling"], window, otherwise=documents.without_kernel
-        )
+        output = attn_varlen.lean(q, k, v, edges, True, options["scaling"], window, otherwise=documents.without_kernel)
     return output.unflatten(0, (batch, seq)), None

@@ -69,7 +69,8 @@ def causal_forward(
 
 def _targets(labels: Tensor, given: dict[str, Any]) -> Tensor:
     shifted: Tensor | None = given.get("shift_labels")
-    return F.pad(labels, (0, 1), value=given.get("ignore_index", -100))[..., 1:] if shifted is None else shifted
+    # Cut after padding, a single row would stay a misaligned view, for which Triton compiles the loss again.
+    return F.pad(labels[..., 1:], (0, 1), value=given.get("ignore_index", -100)) if shifted is None else shifted
 
 
 def _one_a_token(targets: Tensor, tokens: Tensor) -> Tensor:
