@@ -1,22 +1,48 @@
+import itertools
+
 import pytest
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 import popcorn
 from popcorn.bench import roofline
+from popcorn.bench.flop_formulas import FORMULAS
 from popcorn.bench.roofline import Work, best_seen, floor_us, work_of
 from popcorn.declare.annotations import declare
-from popcorn.declare.plan import dims_for, usual_case
+from popcorn.declare.plan import check_cases, dims_for, usual_case
 from popcorn.declare.samples import draw
 
 HEAD = {"...": 8192, "hidden": 4096, "vocab": 128256}
 GROUPED = [popcorn.Rule("k", "kv_heads to divide heads", lambda dims: dims["heads"] % dims["kv_heads"] == 0)]
 
 
-def case_of(name, dims, grad):
+def case_of(name, dims, grad, **options):
     spec = popcorn.KERNELS[name].spec
-    return spec, usual_case(spec, dims, "bfloat16", grad)
+    return spec, usual_case(spec, dims, "bfloat16", grad, options)
+
+
+def counted_by_torch(spec, case):
+    arguments = draw(spec, case, torch.device("cpu"))
+    for name in case.grad:
+        arguments[name].requires_grad_()
+    with FlopCounterMode(display=False) as counter:
+        results = spec.call(spec.reference, arguments)
+        results = results if isinstance(results, tuple) else (results,)
+        if case.grad:
+            sum(result.sum() for result in results if result is not None).backward()
+    return counter.get_total_flops()
+
+
+def pairs_that_matter(spec, case, **given):
+    """With one head and the identity for values, a result is not zero just where its query saw its key."""
+    arguments = draw(spec, case, torch.device("cpu")) | given
+    values = arguments["v"]
+    keys = values.numel() // values.shape[-1]
+    arguments["v"] = torch.eye(keys, values.shape[-1]).reshape(values.shape)
+    results = spec.call(spec.reference, arguments)
+    return int((results[0] if isinstance(results, tuple) else results).count_nonzero())
 
 
 def attention(
@@ -38,13 +64,59 @@ def test_each_input_output_and_gradient_moves_once(grad):
     assert floor_us(spec, case, "an unknown GPU") is None
 
 
-@pytest.mark.parametrize("name", ["attn", "wall_attn", "nsa_compression"])
-def test_flops_are_counted_on_tiny_inputs_however_long_an_ops_checks_are(name, monkeypatch):
-    spec, drawn = popcorn.KERNELS[name].spec, []
+def test_flops_are_counted_on_tiny_inputs_however_long_an_ops_checks_are(monkeypatch):
+    sizes = popcorn.Sizes(checks={"aligned": {"heads": 2, "kv_heads": 2, "width": 8, "seq": 1100}})
+    spec, drawn = declare(attention, lengths=["seq"], rules=GROUPED, sizes=sizes), []
     monkeypatch.setattr(roofline, "_laws", {})
     monkeypatch.setattr(roofline, "draw", lambda spec, case, device: drawn.append(case) or draw(spec, case, device))
-    roofline.matrix_flops(spec, usual_case(spec, dims_for(spec, 4096, spec.sizes.models[0]), "bfloat16", True))
+    roofline.matrix_flops(spec, usual_case(spec, dims_for(spec, 4096, {"heads": 4, "kv_heads": 2}), "bfloat16", True))
     assert 0 < max(case.dims["seq"] for case in drawn) <= 16
+
+
+@pytest.mark.parametrize("name", [name for name in popcorn.KERNELS if name not in FORMULAS or name == "momoe"])
+def test_a_count_is_what_torchs_counter_finds_in_the_reference(name):
+    spec = popcorn.KERNELS[name].spec
+    for item in check_cases(spec, "cpu")[:2]:
+        flops = roofline.matrix_flops(spec, item.case)
+        uncounted = name == "solve_tril" or (spec.empty_results and name not in FORMULAS)
+        assert flops == (None if uncounted else counted_by_torch(spec, item.case))
+
+
+def test_one_query_against_a_cache_and_a_window():
+    dims = {"batch": 16, "seq": 1, "q_heads": 32, "head_dim": 128, "kv_seq": 4096, "kv_heads": 8}
+    assert work_of(*case_of("attn", dims, False, causal=True)).flops == 4 * 16 * 32 * 4096 * 128 == 1_073_741_824
+    assert work_of(*case_of("attn", dims, False, causal=True, window_size=1024)).flops == 4 * 16 * 32 * 1024 * 128
+    spec, case = case_of("attn", dims, True)
+    by_grad = [work_of(spec, case._replace(grad=grad)).flops / 2**29 for grad in [("v",), ("q",), ("q", "k", "v")]]
+    assert by_grad == [3, 4, 6]
+
+
+MASKS = [{"causal": causal, "window_size": window} for causal in (False, True) for window in (None, 1, 4, 30)]
+MASKED = [
+    *(("attn", {"seq": seq}, mask) for seq, mask in itertools.product((1, 7, 12, 20), MASKS)),
+    *(("attn_varlen", {"total": 11, "boundaries": 4}, mask) for mask in MASKS),
+    *((name, {}, {}) for name in ("forgetting_attn", "wall_attn", "based", "rebased")),
+    ("wall_attn", {}, {"window_size": 5}),
+    *(("neighborhood_attn", {}, {"dilation": dilation}) for dilation in (1, 5)),
+    ("nsa_compression", {"seq": 100}, {"block_size": 32}),
+]
+
+
+@pytest.mark.parametrize(("name", "dims", "options"), MASKED, ids=str)
+def test_attention_counts_the_pairs_that_its_reference_leaves_unmasked(name, dims, options):
+    spec = popcorn.KERNELS[name].spec
+    sizes = {"seq": 12, "kv_seq": 12, "head_dim": 16, "key_dim": 8, "value_dim": 16} | dims
+    case = usual_case(spec, {dim: sizes.get(dim, 1) for dim in spec.dims}, "float32", False, options)
+    given = {"cu_seqlens": torch.tensor([0, 4, 8, 11], dtype=torch.int32)} if "total" in dims else {}
+    widths = 8 + 16 if "key_dim" in spec.dims else 16 + 16
+    assert roofline.matrix_flops(spec, case) == 2 * widths * pairs_that_matter(spec, case, **given)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_causal_convolution_counts_the_outputs_on_and_under_the_diagonal(grad):
+    spec = popcorn.KERNELS["multi_token_attention"].spec
+    case = usual_case(spec, dims_for(spec, 11, spec.sizes.checks["aligned"]), "float32", grad)
+    assert roofline.matrix_flops(spec, case) == counted_by_torch(spec, case) * 45 / 81
 
 
 def test_a_product_costs_one_more_for_each_factor_that_learns():

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from popcorn.bench.flop_formulas import formula_for
 from popcorn.declare.case import Case, dtype_named
 from popcorn.declare.plan import dims_for
 from popcorn.declare.samples import draw
@@ -94,7 +95,9 @@ _laws: dict[tuple[Any, ...], _Law | None] = {}
 
 
 def matrix_flops(spec: OpSpec, case: Case) -> int | None:
-    """Scaled up from a few tiny runs of the reference. Meta tensors would cost seconds of imports, and more a case."""
+    """By formula, or scaled up from tiny runs of the reference. Meta tensors would cost seconds of imports."""
+    if formula := formula_for(spec):
+        return formula(case)
     if spec.empty_results:
         return None
     wanted = case.grad or tuple(p.name for p in spec.present(case) if p.floating and not p.usually_frozen)
@@ -169,6 +172,8 @@ class _Recorder(TorchDispatchMode):
             query, key, value = args[:3]
             self._add(query.numel() * key.shape[-2], query, key)
             self._add(result[0].numel() * key.shape[-2], query, value)
+        elif name in ("convolution", "linalg_solve_triangular"):
+            raise NotImplementedError(f"{name} is matrix work too, so a count without it would be wrong")
         return result
 
     def _add(self, multiplications: int, left: torch.Tensor, right: torch.Tensor) -> None:
