@@ -6,12 +6,16 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 import toy
 
+from popcorn import KERNELS
 from popcorn.bench.cli import main
+from popcorn.bench.explorer.models import MODELS, STEPS, Part
 from popcorn.bench.explorer.page import render
 from popcorn.bench.explorer.survey import survey
 from popcorn.declare.manifest import Caution, multiple_of
+from popcorn.declare.plan import plan
 from popcorn.evidence.record import Timing
 from popcorn.evidence.store import Store, local_store
 from popcorn.implementations import catalog
@@ -49,7 +53,7 @@ def test_every_outcome_has_its_state_and_reason(op, view):
         outdated(toy.record(op, "mine", rows=4, us=1)),
         outdated(toy.record(op, "mine", rows=5, status="fail")),
         toy.record(op, "mine", rows=5),
-        toy.record(op, "mine", rows=6, us=float("nan")),
+        toy.record(op, "mine", rows=6, us=0),
     )
     data = view()
     found = [[(r["state"], r.get("reason")) for r in results_at(data, f"rows={n} hidden=64")] for n in range(2, 7)]
@@ -106,6 +110,29 @@ def test_records_of_an_op_that_is_not_imported_and_damaged_files_are_reported(op
     data = view()
     assert "--import" in data["ops"][0]["note"] and results_at(data, "rows=8 hidden=64")[0]["wall"] == 4
     assert "torn.parquet is damaged" in data["warnings"][0] and "torn.parquet" in capsys.readouterr().err
+
+
+def test_every_part_of_a_model_is_a_case_that_fill_times():
+    for part in (part for _, parts in MODELS.values() for part in parts):
+        spec = KERNELS[part.op].spec
+        timed = [item.case for item in plan(spec, "cuda") if item.timed]
+        assert any(case in timed for step in STEPS if part.is_in(step) for case in part.cases(spec, step)), part
+
+
+def test_a_models_op_runs_what_dispatch_chooses_which_need_not_be_the_fastest(monkeypatch):
+    op = toy.new_op("hungry", "lean", "wrong")
+    timings = {"torch": (90, 100), "hungry": (50, 900), "lean": (51, 100), "wrong": (1, 1)}
+    timed = [(impl, Timing(5.0, 0, us, 0, peak, 0)) for impl, (us, peak) in timings.items()]
+    toy.store(op, *(toy.record(op, impl, 32, us=timing, dtype="bfloat16") for impl, timing in timed))
+    toy.store(op, toy.record(op, "wrong", 99, status="fail", breach=True))
+    monkeypatch.setitem(MODELS, "Toy", ("its sizes", [Part("gain", "scale", {"hidden": 64})]))
+    data = survey(["scale"], [local_store()])
+    (model,) = data["models"]
+    rows = {step: row for step, (row,) in zip(data["steps"], model["rows"][0], strict=True) if "case" in row}
+    assert list(rows) == ["decoding, 16 sequences"]
+    (row,) = rows.values()
+    assert data["ops"][0]["cases"][0][row["case"]]["size"] == "rows=32 hidden=64"
+    assert row["runs"] == "lean" == op.explain(*toy.inputs(32, dtype=torch.bfloat16)).backend
 
 
 def test_fifty_thousand_timed_records_would_fit_in_ten_megabytes(op):

@@ -7,7 +7,7 @@ import torch
 
 from popcorn.evidence.admission import admit
 from popcorn.evidence.cost import cost_us, scaled
-from popcorn.evidence.environment import environment_of
+from popcorn.evidence.environment import Environment, environment_of
 from popcorn.evidence.findings import Finding, Findings
 from popcorn.evidence.index import Lookup
 from popcorn.evidence.position import Position
@@ -109,14 +109,20 @@ def assess(
     evidence_of: Lookup, impl: Implementation, call: Position, device: torch.device, deterministic: bool
 ) -> Candidate:
     """Leaves out the implementation's limits and cautions, which may depend on the exact length."""
-    place = environment_of(device)
+    if refusal := impl.machine_refusal(device):
+        return Candidate(impl, refusal.reason)
+    return assess_on(evidence_of, impl, call, environment_of(device), deterministic)
+
+
+def assess_on(
+    evidence_of: Lookup, impl: Implementation, call: Position, place: Environment, deterministic: bool
+) -> Candidate:
+    """For a machine that has its library, which need not be this one."""
     baseline = evidence_of(REFERENCE).on(place)
     if impl.name == REFERENCE:
         timed = _nearest_timing(call, baseline)
         timing, unit = _expected(call, timed, _scaling(call, timed)) if timed else (None, 1.0)
         return Candidate(impl, timed_by=timed, cost=1.0, expected=timing, unit_us=unit)
-    if refusal := impl.machine_refusal(device):
-        return Candidate(impl, refusal.reason)
     if reason := impl.withheld():
         return Candidate(impl, reason)
     evidence = evidence_of(impl.name)

@@ -19,7 +19,7 @@ from popcorn.evidence.garbage import collection_paused
 from popcorn.evidence.store import all_stores
 
 _log = logging.getLogger(__name__)
-_SCRIPTS = ("dom", "model", "charts", "regions", "coverage", "views", "app")
+_SCRIPTS = ("dom", "model", "search", "charts", "regions", "coverage", "runs", "views", "place", "app")
 _LICENCES = ("chart.js-LICENSE.md", "kurkle-color-LICENSE.md")
 
 

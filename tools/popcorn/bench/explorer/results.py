@@ -12,10 +12,13 @@ from popcorn.evidence.cost import cost_us
 from popcorn.evidence.environment import Environment
 from popcorn.evidence.findings import Stored
 from popcorn.evidence.index import entries_in
+from popcorn.evidence.position import Position
 from popcorn.evidence.record import FAILURES, REFERENCE
 from popcorn.evidence.store import Store
 from popcorn.implementations.definition import OpDefinition
 from popcorn.implementations.implementation import Implementation, PlainTorch
+from popcorn.selection.candidates import assess_on, ranked
+from popcorn.selection.objective import Criteria
 
 Json = dict[str, Any]
 _STATUSES = {"fail": "wrong result", "oom": "out of memory", "skip": "skipped"}
@@ -52,6 +55,14 @@ class Results:
                 if name not in recorded and (planned.timed or name != REFERENCE):
                     results.append(self._missing(impl, planned.case))
         return results
+
+    def choice(self, case: Case, lean: bool) -> str:
+        """What dispatch runs on that device, once every library is installed."""
+        assert self._definition and self._evidence_of
+        call = Position(self._definition.spec, case)
+        able = [impl for impl in self._definition.implementations.values() if not impl.objections(case)]
+        candidates = [assess_on(self._evidence_of, impl, call, self._place, deterministic=False) for impl in able]
+        return ranked(candidates, Criteria(lean=lean))[0].impl.name
 
     def _missing(self, impl: Implementation, case: Case) -> Json:
         if impl.manifest and not isinstance(impl, PlainTorch) and self._device_type not in impl.manifest.devices:

@@ -54,7 +54,7 @@ function implDatasets(cases, pointOf, showLine) {
       ...pointOf(each, result),
       impl: result.impl,
       title: `${each.size} · ${callLabel(each)}`,
-      notes: [result.source, result.objection && "not admitted by dispatch"].filter(Boolean),
+      notes: [result.source, result.objection && "ruled out"].filter(Boolean),
       barred: Boolean(result.objection),
     })),
   );
@@ -87,7 +87,7 @@ function timeChart(sweep, view) {
   const floors = sweep.cases.filter((each) => rates && each.bytes && each.tokens);
   const floor = floors.map((each) => ({ x: each.tokens, y: floorUs(each, rates), title: each.size }));
   const y = { title: TIMES.get(view.time), format: duration };
-  const chart = [...datasets, ...(floor.length ? [guide("floor", floor)] : [])];
+  const chart = [...datasets, ...(floor.length ? [guide("hardware limit", floor)] : [])];
   // The floor of a small case lies decades under any launch, and would flatten the lines.
   y.lowest = least(datasets.flatMap((dataset) => dataset.data.map((point) => point.y))) / 2;
   return plot("Time against size", chart, tokenAxis(sweep), y);
@@ -115,7 +115,7 @@ function rooflineCard(cases, { rates }) {
   const datasets = implDatasets(known, (each, { busy }) => ({ x: each.bytes, y: each.bytes / busy }));
   const sizes = known.map((each) => each.bytes);
   const roof = guide("roof", [least(sizes) / 1.5, most(sizes) * 1.5].map((x) => ({ x, y: bandwidth })));
-  const axes = [{ title: "compulsory bytes", format: bytes }, { title: "achieved rate", format: byteRate }];
+  const axes = [{ title: "bytes that must move", format: bytes }, { title: "achieved rate", format: byteRate }];
   const why = known.every((each) => each.flops === 0) ? "It has no matrix product" : "Its FLOPs are not counted";
   const caption = `${why}, so the roof is memory's, ${byteRate(bandwidth)}: ${rates.source}.`;
   return card("roofline", "Roofline", caption, plot("Roofline", [...datasets, roof], ...axes));

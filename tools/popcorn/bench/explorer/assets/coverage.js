@@ -29,10 +29,10 @@ function coverageCard(cases) {
 }
 
 function problemGroup(members) {
-  const { impl, reason } = members[0].result;
+  const { impl, reason, state } = members[0].result;
   const summary = [implName(impl), element("span.count", counted(members.length, "case")), element("span.reason", reason)];
   const rows = () => members.map(({ each, result }) => [each.size, callLabel(each), result.source ?? ""]);
-  return folded(summary, () => table(["size", "call", "record"], rows()));
+  return folded(`${state}-${impl}-${reason}`, summary, () => table(["size", "call", "record"], rows()));
 }
 
 function problemCards(cases) {
@@ -40,7 +40,7 @@ function problemCards(cases) {
   const byState = grouped(everything, ({ result }) => result.state);
   return PROBLEMS.filter(([state]) => byState.has(state)).map(([state, title, caption]) => {
     const groups = grouped(byState.get(state), ({ result }) => JSON.stringify([result.impl, result.reason]));
-    const heading = [title, " ", badge(state, whole(byState.get(state).length))];
-    return card(state, heading, caption, [...groups.values()].sort((a, b) => b.length - a.length).map(problemGroup));
+    const named = [title, " ", badge(state, whole(byState.get(state).length))];
+    return card(state, named, caption, [...groups.values()].sort((a, b) => b.length - a.length).map(problemGroup));
   });
 }

@@ -1,5 +1,7 @@
 // Elements and formats. Strings become text nodes, never markup. The files of this folder are joined into one module.
 
+const byId = (id) => document.getElementById(id);
+
 /** `element("td.number", {title}, "text", child)`. The properties are optional, and false or null children are skipped. */
 function element(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
@@ -14,9 +16,11 @@ function element(selector, ...rest) {
   return made;
 }
 
+/** Each cell knows its header, which it shows where a narrow screen stacks the cells. */
 function table(headers, rows) {
   const head = element("tr", headers.map((header) => element("th", header)));
   const body = rows.map((row) => element("tr", row.map((cell) => element("td", cell))));
+  for (const row of body) for (const cell of row.cells) cell.dataset.header = headers[cell.cellIndex];
   return element("div.scrolls", element("table", element("thead", head), element("tbody", body)));
 }
 
@@ -24,19 +28,47 @@ function card(id, title, caption, ...content) {
   return element("section.card", { id }, element("h2", title), caption && element("p.caption", caption), content);
 }
 
-/** A `details` whose content is built when it first opens. */
-function folded(summary, content) {
-  const made = element("details", element("summary", summary));
-  made.addEventListener("toggle", () => made.append(content()), { once: true });
+const notices = (texts) => texts.filter(Boolean).map((text) => element("p.notice", text));
+const heading = (...content) => element("h1", { id: "heading", tabIndex: -1 }, content);
+
+/** A `details` whose content is built when it first opens. Its summary has the `id`, and can `unfold` it at once. */
+function folded(id, summary, content) {
+  const fill = () => made.children.length === 1 && made.append(content());
+  const unfold = () => {
+    fill();
+    made.open = true;
+  };
+  const made = element("details", element("summary", { id, unfold }, summary));
+  made.addEventListener("toggle", fill);
   return made;
 }
 
-function fillSelect(select, choices, chosen) {
+const asChoices = (values) => values.map((value) => [value, value]);
+
+/** Choosing changes the address's setting that is named by the select's id. */
+function settingSelect(select, choices, linkTo, chosen) {
   select.replaceChildren(...choices.map(([value, label]) => new Option(label, value, false, value === chosen)));
+  select.addEventListener("change", () => (location.hash = linkTo({ [select.id]: select.value })));
   return select;
 }
 
+const TERMS = new Map([
+  ["runs", "Popcorn's choice in eager mode, if that library is installed. It also weighs memory, and distrusts a narrow win."],
+  ["stock", "The op in plain PyTorch, named torch here. A model's own code may be slower, or faster where this is a Python loop."],
+  ["GPU time + waiting", "The GPU's work, plus its wait for Python, of which a large training step hides most. Popcorn ranks by this."],
+  ["wall time", "From the call to its finished result."],
+  ["GPU time", "The time in which the device works."],
+  ["hardware limit", "The least time in which the device could move the data and do the matrix products."],
+  ["memory kept", "What is still in use after the forward: its results, and what a backward needs."],
+  ["ruled out", "It was timed, but Popcorn will not choose it: a check failed or is missing, or it has a known fault."],
+]);
+
+function glossary(terms) {
+  return element("dl.terms", terms.map((term) => element("div", element("dt", term), " ", element("dd", TERMS.get(term)))));
+}
+
 const digits = (value) => Number(value.toPrecision(3)).toLocaleString("en", { maximumSignificantDigits: 3 });
+const factor = (value) => `${value.toFixed(value < 10 ? 2 : 1)}×`;
 const whole = (value) => value.toLocaleString("en");
 const tokenCount = (count) => (count && count % 1024 === 0 ? `${whole(count / 1024)}k` : whole(count));
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;

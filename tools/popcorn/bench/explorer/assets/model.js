@@ -3,7 +3,7 @@
 const REFERENCE = "torch";
 const STATES = ["pass", "failed", "stale", "unmeasured", "unsupported"];
 const MODES = new Map([["forward", "forward"], ["both", "forward + backward"]]);
-const TIMES = new Map([["cost", "dispatch cost"], ["wall", "wall time"], ["busy", "device-busy time"]]);
+const TIMES = new Map([["cost", "GPU time + waiting"], ["wall", "wall time"], ["busy", "GPU time"]]);
 
 async function loadData() {
   const packed = Uint8Array.from(atob(document.getElementById("data").textContent), (c) => c.charCodeAt(0));
@@ -33,6 +33,8 @@ const modeOf = (each) => (each.grad ? "both" : "forward");
 const resultsOf = (cases) => cases.flatMap((each) => each.results);
 const callLabel = (each) => [each.dtype, MODES.get(modeOf(each)), each.variant].filter(Boolean).join(" · ");
 
+const sweepLabel = (each) => `${each.model} · ${callLabel(each)}`;
+
 function filtered(op, view) {
   return op.cases[view.deviceIndex].filter(
     (each) => (!view.dtype || each.dtype === view.dtype) && (!view.grad || modeOf(each) === view.grad),
@@ -60,7 +62,7 @@ function winner(each, time) {
 
 /** Timed cases that differ only in length. Those with the most measured sizes come first. */
 function sweepsOf(cases) {
-  const groups = grouped(cases.filter((each) => each.timed), (each) => `${each.model} · ${callLabel(each)}`);
+  const groups = grouped(cases.filter((each) => each.timed), sweepLabel);
   const sweeps = [...groups].map(([label, members]) => ({
     label,
     cases: members.sort((a, b) => a.tokens - b.tokens),
