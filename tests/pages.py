@@ -11,6 +11,7 @@ _NOT_RUN = re.compile(r"<!--\s*not run\b:?(.*?)-->", re.DOTALL)
 _LAUNCHERS = {
     ("popcorn",): "popcorn.bench",
     ("python", "dev.py", "popcorn"): "popcorn.bench",
+    ("python", "-m", "popcorn"): "popcorn.bench",
     ("python", "-m", "popcorn.bench"): "popcorn.bench",
     ("python", "-m", "popcorn.bench.loop"): "popcorn.bench.loop",
 }

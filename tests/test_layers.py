@@ -25,7 +25,7 @@ def allowed(importer, imported):
         return importer[1] == imported[1]
     if mine in ON_KERNELS:
         return theirs in (*CORE, "kernels", *ON_KERNELS[: ON_KERNELS.index(mine) + 1])
-    return mine == "bench" or theirs in (*CORE, "kernels")
+    return mine in ("bench", "__main__") or theirs in (*CORE, "kernels")
 
 
 def sources():

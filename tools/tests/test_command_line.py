@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -7,10 +8,15 @@ import sys
 import time
 
 import pytest
+import torch
+import toy
 
 import popcorn
+from popcorn.bench import outlook
 from popcorn.bench.cli import main
-from popcorn.evidence.store import Store, local_store
+from popcorn.declare.plan import usual_case
+from popcorn.evidence.store import Store, all_stores, local_store
+from popcorn.selection import candidates
 
 MODULE = """
 import ctypes, os, time, torch
@@ -140,8 +146,6 @@ def test_eight_fills_at_once_lose_nothing(start):
 
 
 def test_merge_is_order_free_keeps_failures_and_checks_itself(tmp_path, monkeypatch, capsys):
-    import torch
-
     from popcorn.kernels import softmax
 
     for name, function in {"right": lambda x: x.softmax(-1), "wrong": lambda x: x.exp()}.items():
@@ -167,8 +171,6 @@ def test_merge_is_order_free_keeps_failures_and_checks_itself(tmp_path, monkeypa
 
 def test_merge_flags_environments_that_time_the_reference_differently():
     from dataclasses import replace
-
-    import torch
 
     from popcorn.bench.merge import disagreements
 
@@ -199,12 +201,58 @@ def test_mistakes_get_a_message_and_an_exit_code(args, code, message, capsys):
 
 
 def test_the_reading_commands(capsys):
-    assert [main([command]) for command in ("info", "list", "winners", "export")] == [0] * 4
+    assert [main(command.split()) for command in ("info --full", "list --full", "winners", "export")] == [0] * 4
     output = capsys.readouterr().out
     assert "No evidence for this device" in output and "x / sqrt(mean(x^2) + eps)" in output
     with pytest.raises(SystemExit):
         main(["--version"])
     assert capsys.readouterr().out == f"popcorn {popcorn.__version__}\n"
+
+
+def test_the_package_runs_and_its_help_has_every_command_once_with_users_first(capsys):
+    shown = subprocess.run([sys.executable, "-m", "popcorn", "--help"], capture_output=True, text=True, check=True)
+    listed = re.findall(r"^  ([a-z]+)  ", shown.stdout, re.MULTILINE)
+    assert listed[:3] == ["info", "list", "explain"] and listed.index("view") < listed.index("merge")
+    with pytest.raises(SystemExit):
+        main(["nope"])
+    assert sorted(listed) == sorted(re.findall(r"\w+", capsys.readouterr().err.partition("choose from")[2]))
+
+
+def test_list_is_a_line_an_op_and_describes_those_that_are_named(capsys):
+    assert main(["list"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines] == list(popcorn.KERNELS) and max(map(len, lines)) <= 120
+    assert main(["list", "rms_norm"]) == 0
+    spec, output = popcorn.KERNELS["rms_norm"].spec, capsys.readouterr().out
+    assert output.startswith(spec.describe()) and spec.formula in output and "implementations: torch" in output
+
+
+def test_info_fits_a_screen_and_says_what_will_run(capsys):
+    assert main(["info", "--device", "cpu"]) == 0
+    output = capsys.readouterr().out
+    assert len(output.splitlines()) <= 24 and "No evidence for this device" in output
+    assert re.search(rf"torch .* runs {len(popcorn.KERNELS)} of {len(popcorn.KERNELS)}", output)
+
+    op = toy.new_op("slow", "quick")
+    times = {"torch": 9, "slow": 5, "quick": 2}
+    toy.store(op, *(toy.record(op, impl, 4096, us=us, grad=True) for impl, us in times.items()))
+    (local_store().records_folder("scale") / "torn.parquet").write_bytes(b"PAR1")
+    assert main(["info", "--device", "cpu"]) == 0
+    output, warnings = capsys.readouterr()
+    assert re.search(r"quick .* runs 1 of \d+: scale\n", output) and "No evidence" not in output
+    assert "torn.parquet is damaged" in warnings
+
+
+def test_info_on_a_measured_gpu_names_the_libraries_to_install(hopper, monkeypatch, capsys):
+    spec = popcorn.KERNELS["swiglu"].spec
+    chosen = hopper.explain("swiglu", usual_case(spec, {"...": 4096, "hidden": 14336}, "bfloat16", True))
+    gpu = torch.device("cuda", 0)
+    monkeypatch.setattr(outlook, "environment_of", lambda device: candidates.environment_of(gpu))
+    monkeypatch.setattr(outlook, "KERNELS", {"swiglu": popcorn.KERNELS["swiglu"]})
+    outlook.show(gpu, all_stores())
+    output = capsys.readouterr().out
+    assert chosen.backend != "torch" and re.search(rf"{chosen.backend} .* runs 1 of 1: swiglu", output)
+    assert re.search("For more kernels, install .*liger-kernel", output) and "No evidence" not in output
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -47,8 +47,19 @@ class Commands:
     """Calling it adds a command to the parser. `run` takes the parsed arguments and returns the exit code."""
 
     def __init__(self, parser: argparse.ArgumentParser) -> None:
-        self._epilog = parser.epilog
+        self._parser, self._epilog = parser, parser.epilog
+        self._summaries: dict[str, str] = {}
         self._commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def list_in_groups(self, groups: Mapping[str, Sequence[str]], rest: str) -> None:
+        """argparse has one list, in the order of declaration. The commands in no group come last, under `rest`."""
+        named = {name for names in groups.values() for name in names}
+        self._commands.help = argparse.SUPPRESS
+        self._parser.usage = "%(prog)s [-h] [--version] COMMAND ..."
+        sections = [self._parser.description or ""]
+        for title, names in {**groups, rest: [name for name in self._summaries if name not in named]}.items():
+            sections.append("\n".join([f"{title}:", *(f"  {name:<9}{self._summaries[name]}" for name in names)]))
+        self._parser.description = "\n\n".join(sections)
 
     def __call__(
         self, name: str, run: Callable[[argparse.Namespace], int], summary: str, ops: bool = False, device: bool = False
@@ -57,6 +68,7 @@ class Commands:
             name, help=summary, description=summary, epilog=self._epilog, formatter_class=_RAW
         )
         sub.set_defaults(run=run)
+        self._summaries[name] = summary
         if ops:
             sub.add_argument("ops", nargs="*", metavar="OPS", help="op names (default: all)")
         if device:

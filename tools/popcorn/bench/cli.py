@@ -16,6 +16,11 @@ from popcorn.bench.terminal import CommandError, Exit, brief, say, showing_logs
 from popcorn.errors import ArgumentError, DeclarationError, FileFormatError, PopcornError
 from popcorn.implementations.user_modules import import_modules
 
+_GROUPS = {
+    "to use Popcorn": ("info", "list", "explain", "fill", "winners", "view", "pull"),
+    "to write a kernel": ("new", "loop"),
+}
+
 
 def _fill(args: argparse.Namespace) -> Exit:
     # It needs POSIX signals and locks, which the other commands do not.
@@ -45,8 +50,12 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--prune", action="store_true", help="leave out stale records, but for failures that still stand")
 
     command("export", reports.export, "print the fresh records, local, pulled and shipped, as JSON Lines", ops=True)
-    command("info", reports.info, "show versions, backends and evidence coverage", device=True)
-    command("list", reports.list_ops, "list the ops", ops=True)
+    sub = command(
+        "info", reports.info, "show the device, the backends, what will run, and what to do next", device=True
+    )
+    sub.add_argument("--full", action="store_true", help="show the folders, whole reasons, and each op's records")
+    sub = command("list", reports.list_ops, "list the ops, or describe those that are named", ops=True)
+    sub.add_argument("--full", action="store_true", help="a table of arguments, formulas and implementations")
     command("winners", choices.winners, "show which implementation wins at each timed size", ops=True, device=True)
 
     sub = command("explain", choices.explain, "say what a call would run, and why", device=True)
@@ -59,6 +68,7 @@ def build_parser() -> argparse.ArgumentParser:
     for feature in pkgutil.iter_modules(popcorn.bench.__path__, "popcorn.bench."):
         if feature.ispkg and importlib.util.find_spec(f"{feature.name}.commands"):
             importlib.import_module(f"{feature.name}.commands").add_commands(command)
+    command.list_in_groups(_GROUPS, rest="to maintain the evidence")
     return parser
 
 

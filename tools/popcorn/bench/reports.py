@@ -2,18 +2,24 @@
 
 import argparse
 import contextlib
+import inspect
 import json
 import logging
 import math
 import platform
+import textwrap
 from collections import Counter
 from typing import Any
 
+import torch
+
 import popcorn
+from popcorn import Op
+from popcorn.bench import outlook
 from popcorn.bench.lookup import device_named, ops_named, split_names, unknown
 from popcorn.bench.merge import staleness
 from popcorn.bench.stale import pruned
-from popcorn.bench.terminal import Exit, say, show_table
+from popcorn.bench.terminal import Exit, one_line, say, show_table
 from popcorn.errors import StoreError
 from popcorn.evidence.environment import TRITON_DISTRIBUTIONS, environment_of, installed_version
 from popcorn.evidence.record import FAILURES, REFERENCE, Record, distinct
@@ -66,24 +72,57 @@ def _strict_json(value: Any) -> Any:
 
 
 def list_ops(args: argparse.Namespace) -> Exit:
+    ops = ops_named(args.ops)
+    if args.full:
+        _table_of(ops)
+    elif split_names(args.ops):
+        say("\n\n".join(map(_described, ops)))
+    else:
+        width = max(len(op.name) for op in ops) + 2
+        summaries = {op.name: _doc(op).partition("\n\n")[0] or op.spec.formula for op in ops}
+        say("\n".join(one_line(f"{name:<{width}}", summary) for name, summary in summaries.items()))
+        say("`popcorn list OP` describes one.", stderr=True)
+    return Exit.OK
+
+
+def _doc(op: Op) -> str:
+    return inspect.getdoc(op.spec.reference) or ""
+
+
+def _described(op: Op) -> str:
+    formula = op.spec.formula and f"formula: {op.spec.formula}"
+    parts = [_doc(op), formula, f"implementations: {', '.join(op.definition.implementations)}"]
+    return "\n".join([op.spec.describe(), *(textwrap.indent(part, "  ") for part in parts if part)])
+
+
+def _table_of(ops: list[Op]) -> None:
     rows = [
         [
             op.name,
             f"{op.spec.describe().removeprefix(op.name)}\n{op.spec.formula}",
             ", ".join(op.definition.implementations),
         ]
-        for op in ops_named(args.ops)
+        for op in ops
     ]
     show_table("Ops", ["op", "arguments and formula", "implementations"], rows)
-    return Exit.OK
 
 
 def info(args: argparse.Namespace) -> Exit:
     device = device_named(args.device)
-    place, shipped = environment_of(device), shipped_store()
+    place, stores = environment_of(device), all_stores()
     triton = installed_version(TRITON_DISTRIBUTIONS) or "not installed"
     say(f"popcorn {popcorn.__version__}, Python {platform.python_version()}, torch {place.torch}, triton {triton}")
     say(f"device: {device} ({place.model}, {place.arch})")
+    if args.full:
+        _everything(device, stores)
+    else:
+        outlook.show(device, stores)
+    _warn(stores)
+    return Exit.OK
+
+
+def _everything(device: torch.device, stores: list[Store]) -> None:
+    place, shipped = environment_of(device), shipped_store()
     say(f"local evidence: {local_root()}")
     # The stores report a damaged one below.
     with contextlib.suppress(StoreError):
@@ -100,7 +139,6 @@ def info(args: argparse.Namespace) -> Exit:
         rows.append([name, version, "unavailable" if refusal else "ready", refusal.reason if refusal else ""])
     show_table("Backends", ["backend", "library", "state", "why"], rows)
 
-    stores = all_stores()
     counts: Counter[tuple[str, str, str, str]] = Counter()
     for op in ops_named([]):
         for entry in (entry for store in stores for entry in store.entries(op.name)):
@@ -110,8 +148,6 @@ def info(args: argparse.Namespace) -> Exit:
             counts[entry.environment.arch, op.name, entry.impl, state] += 1
     for arch in dict.fromkeys([place.arch, *sorted(key[0] for key in counts)]):
         _coverage(arch, arch == place.arch, {key[1:]: count for key, count in counts.items() if key[0] == arch})
-    _warn(stores)
-    return Exit.OK
 
 
 def _coverage(arch: str, here: bool, counts: dict[tuple[str, ...], int]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import logging
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
@@ -14,6 +15,7 @@ from popcorn.declare.messages import shortened
 from popcorn.errors import PopcornError
 
 _PIPED_WIDTH = 200
+_WIDEST_LINE = 120
 
 
 class Exit(enum.IntEnum):
@@ -50,6 +52,12 @@ def brief(error: object) -> str:
 
 def say(message: str, stderr: bool = False) -> None:
     console(stderr).print(printable(message), soft_wrap=True)
+
+
+def one_line(start: str, text: str) -> str:
+    """`text` loses its last words where it would wrap."""
+    room = min(console().width, _WIDEST_LINE) - len(start)
+    return (start + textwrap.shorten(text, max(room, 20), placeholder=" ...")).rstrip()
 
 
 class _Stderr(logging.Handler):
