@@ -52,6 +52,17 @@ def test_the_fastest_at_the_nearest_size_by_log_distance_runs():
     assert "slower: 0.80x" in str(op.explain(*inputs(10)))
 
 
+def test_a_timing_of_a_few_rows_is_not_reused_for_thousands():
+    op = new_op("a")
+    store_times(op, rows=8, torch=10, a=5)
+    assert (choice(op, 200), choice(op, 3000)) == ("a", "torch")
+    with pytest.warns(popcorn.UnvalidatedWarning, match="no evidence"):
+        op(*inputs(3000))
+    assert "not timed near this size" in str(op.explain(*inputs(3000)))
+    store_times(op, rows=256, torch=100, a=50)
+    assert choice(op, 3000) == choice(op, 100_000) == "a"
+
+
 def test_memory_breaks_only_near_ties():
     op = new_op("fast", "tied", "tiny")
     times = {"torch": (200, 900), "fast": (100, 800), "tied": (102, 400), "tiny": (110, 1)}
@@ -70,7 +81,7 @@ def test_host_time_decides_decoding_and_gpu_time_decides_training():
 
 def test_a_pass_admits_only_its_dtypes_grad_mode_and_kind_of_shape():
     op = new_op("a")
-    store_times(op, torch=10, a=1)
+    store_times(op, rows=256, torch=10, a=1)
     assert choice(op, 500, 128) == "a"
     others = [{"dtype": "bfloat16"}, {"grad": True}, {"hidden": 65}, {"hidden": 2**17}, {"rows": 2**25 + 1}]
     assert [choice(op, **other) for other in others] == ["torch"] * 5

@@ -61,6 +61,17 @@ def test_tune_does_not_measure_the_compiled_reference_for_a_lean_call():
     assert [rows for impl, rows, *_ in measured("lean") if impl == "kernel"] == [3, 50]
 
 
+def test_tune_measures_one_length_for_each_doubling():
+    op = popcorn.register_kernel("ragged")(twice)
+    op.register("quick")(twice)
+    op.definition.implementations = {name: op.definition.named(name) for name in ("torch", "quick")}
+    inputs = [*(torch.ones(rows, 8) for rows in range(130, 700, 7)), torch.ones(140, 16)]
+    tuning = popcorn.tune(lambda: [op(x) for x in inputs])
+    assert [rows for impl, rows, *_ in measured("ragged") if impl == "quick"] == [140, 256, 508, 697]
+    assert len(tuning.choices) == 4
+    assert not any(each.objection for x in inputs for each in op.explain(x).candidates)
+
+
 def test_tune_needs_a_function_that_calls_an_op():
     with pytest.raises(popcorn.DispatchError, match="called no op"):
         popcorn.tune(lambda: None)

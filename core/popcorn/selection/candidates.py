@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from popcorn.evidence.admission import admit
+from popcorn.evidence.cache import Entry
 from popcorn.evidence.cost import cost_us, scaled
 from popcorn.evidence.environment import Environment, environment_of
 from popcorn.evidence.findings import Finding, Findings
@@ -19,6 +20,8 @@ MEMORY_TIE = 1.01
 # A backward in Python varies far more on the host than torch's own, so a narrow win on host time is not trusted.
 PYTHON_BACKWARD_MARGIN = 1.25
 FURTHEST_SCALING = 4.0
+# With few tokens a timing shows little but fixed costs, so it speaks only for calls of up to this many times as many.
+FEW_TOKENS, REACH_OF_FEW = 256, 32
 OTHER_ENVIRONMENT, OTHER_OPTION, OTHER_PRECISION, OTHER_CODE = 0.25, 0.3, 1.0, 1.0
 # Stands for a reference that could not be timed because it did not fit: anything that does fit beats it.
 _OUT_OF_MEMORY = Timing(1e12, 0.0, peak_bytes=2**50)
@@ -57,7 +60,11 @@ def _nearest_timing(call: Position, found: Findings) -> Finding | None:
         borrowed = _kind_gap(call.kind, each.entry.kind) + OTHER_ENVIRONMENT * each.remoteness
         return call.distance(each.entry) + borrowed + OTHER_CODE * bool(each.stale), each.shipped
 
-    return min((each for each in found.timed if each.entry.grad == bool(call.case.grad)), key=gap, default=None)
+    def speaks(entry: Entry) -> bool:
+        reaches = entry.size.tokens >= FEW_TOKENS or call.size.tokens <= REACH_OF_FEW * entry.size.tokens
+        return reaches and entry.grad == bool(call.case.grad)
+
+    return min((each for each in found.timed if speaks(each.entry)), key=gap, default=None)
 
 
 def _expected(call: Position, evidence: Finding, scaling: float) -> tuple[Timing, float]:
@@ -131,7 +138,7 @@ def assess_on(
         return Candidate(impl, admission.objection, admission.unmeasured, failed=bool(admission.failure))
     candidate = Candidate(impl, admitted_by=admission.proof)
     if (timed := _nearest_timing(call, evidence.on(place))) is None:
-        return replace(candidate, objection="passed, but is not timed", unmeasured=True)
+        return replace(candidate, objection="passed, but is not timed near this size", unmeasured=True)
     return _against_reference(call, candidate, timed, baseline)
 
 

@@ -1,4 +1,4 @@
-"""`popcorn.tune`: traces a function, then checks and times exactly the cases that it calls."""
+"""`popcorn.tune`: traces a function, then checks and times the cases that it calls."""
 
 import contextlib
 import gc
@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,7 @@ from popcorn.checks.tasks import Task
 from popcorn.declare import samples
 from popcorn.declare.case import Case
 from popcorn.declare.messages import shortened
+from popcorn.evidence.position import size_of
 from popcorn.evidence.record import REFERENCE
 from popcorn.evidence.store import all_stores, local_store
 from popcorn.implementations.implementation import Implementation
@@ -39,7 +40,7 @@ class Unmeasured(NamedTuple):
 
 @dataclass(frozen=True)
 class Tuning:
-    """`records` are the new ones. `choices` explains each traced case as dispatch now sees it.
+    """`records` are the new ones. `choices` explains each measured case as dispatch now sees it.
 
     `left` is what the budget had no time for.
     """
@@ -75,21 +76,42 @@ def tune(fn: Callable[[], object], *, budget: float | None = None, workers: int 
         raise DispatchError("tune: nothing to measure, since the function called no op on plain tensors")
     records: list[Record] = []
     left: list[Unmeasured] = []
-    for device, items in traced.by_device().items():
+    grouped = {device: _longest_of_each_group(items) for device, items in traced.by_device().items()}
+    for device, items in grouped.items():
         if device.type in ("cpu", "cuda") and os.name == "posix":
             records += _in_workers(items, device, workers, deadline)
         measured, unmeasured = _in_this_process(items, device, deadline)
         records += measured
         left += unmeasured
     settings.changed()
-    choices = [_choice(item, device) for device, items in traced.by_device().items() for item in items]
+    choices = [_choice(item, device) for device, items in grouped.items() for item in items]
     return Tuning(tuple(records), tuple(choices), tuple(left))
 
 
+def _group_of(op: str, case: Case) -> tuple[object, ...]:
+    """Cases of one group differ only in their lengths, and by less than a factor of two in their tokens."""
+    spec = KERNELS[op].spec
+    size = size_of(spec, case)
+    fixed = tuple(spec.fixed_dims(case.dims).items())
+    return op, spec.kind(case), fixed, size.shape_class, size.huge, (size.tokens - 1).bit_length()
+
+
+def _longest_of_each_group(items: list[Item]) -> list[Item]:
+    """A pass speaks for shorter calls, and a timing for those near it."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[_group_of(item.op, item.case)].append(item)
+
+    def elements(item: Item) -> int:
+        return size_of(KERNELS[item.op].spec, item.case).elements
+
+    return [max(group, key=elements)._replace(calls=sum(item.calls for item in group)) for group in groups.values()]
+
+
 def _asked_with(op: str, case: Case) -> list[Criteria]:
-    """How eager code has asked for this case."""
-    seen = list(KERNELS[op]._router.chooser.ranker.seen.values())
-    return [criteria for each, _, criteria in seen if each == case and not criteria.compiled]
+    """How eager code has asked for this case's group."""
+    seen, group = list(KERNELS[op]._router.chooser.ranker.seen.values()), _group_of(op, case)
+    return [criteria for each, _, criteria in seen if not criteria.compiled and _group_of(op, each) == group]
 
 
 def _choice(item: Item, device: torch.device) -> Explanation:
