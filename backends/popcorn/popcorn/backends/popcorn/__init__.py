@@ -31,6 +31,7 @@ MANIFEST = Manifest(
     install="pip install triton (a CUDA build of torch brings it)",
     adapters=(
         *(Adapter(op, f"{module}:{op}") for module, ops in _OPS_BY_MODULE.items() for op in ops),
+        Adapter("norm_rope", "norm_rotary:norm_rope", (at_most("head_dim", 1024),), variant="triton"),
         *chunked.ADAPTERS,
         Adapter("attn_varlen", "attention:attn_varlen", _FLASH_LIMITS, plain_torch=True, needs_device=True),
     ),

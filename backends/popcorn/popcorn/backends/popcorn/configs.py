@@ -105,6 +105,7 @@ PARTIAL_SUMS = _or_coarse(Tile(16, 256, 8), 4096, 4)
 GLU_FORWARD = _or_coarse(Tile(2048, warps=8))
 GLU_BACKWARD = _or_coarse(Tile(1024, warps=4))
 ROTARY = _or_coarse(Tile(1024, warps=2))
+NORM_ROTARY = _or_coarse(Tile(1024, warps=4, per_sm=4), 2**12)
 LOSS_FORWARD = Tile(4096, warps=8)
 LOSS_FEW_ROWS = 512
 LOSS_FORWARD_FEW_ROWS = Tile(32768, warps=32)
