@@ -13,7 +13,7 @@ from popcorn.call.registry import KERNELS, register_kernel
 from popcorn.call.settings import objective, set_objective, trace
 from popcorn.declare.domains import Activation, Boundaries, Domain, Labels, Logits, Mask, Parameter, Projection, Uniform
 from popcorn.declare.manifest import Adapter, Limit, Manifest
-from popcorn.declare.options import Choice, Defaulted, Free, Switch
+from popcorn.declare.options import Choice, Defaulted, Free, Random, Switch
 from popcorn.declare.spec import Rule, Sizes, Use
 from popcorn.errors import (
     ArgumentError,
@@ -65,6 +65,7 @@ __all__ = [
     "Parameter",
     "PopcornError",
     "Projection",
+    "Random",
     "Record",
     "Rule",
     "Sizes",

@@ -206,7 +206,13 @@ class Router:
                 return "meta, nested and sparse tensors"
         if transformed():
             return "calls under torch.func or forward-mode differentiation"
-        return "calls under torch.jit.trace" if jit_tracing() else None
+        if jit_tracing():
+            return "calls under torch.jit.trace"
+        if name := self.spec.random_option(arguments):
+            # It raises if the value is not a legal one.
+            bind(self.spec, arguments)
+            return f"calls with {name}, whose results are random"
+        return None
 
     def _reference_only(self, obstacle: str, arguments: Arguments, forced: str | None, lean: bool) -> Any:
         exporting = _CALLS_FROM_GRAPHS and torch.compiler.is_exporting()

@@ -87,7 +87,10 @@ def _read(text: str) -> GraphCall:
     if (version := fields.pop("format", 1)) != CALL_FORMAT:
         raise FileFormatError(f"this program calls Popcorn in the newer format {version}: upgrade popcorn-dispatch")
     graph_call = GraphCall(**fields)
-    return graph_call._replace(grad=tuple(graph_call.grad), options=option_values(graph_call.spec, graph_call.options))
+    # The op may have gained options since the program was exported.
+    options = {each.name: each.default for each in graph_call.spec.options}
+    options |= option_values(graph_call.spec, graph_call.options)
+    return graph_call._replace(grad=tuple(graph_call.grad), options=options)
 
 
 def _laid_out(tensor: Tensor, order: Sequence[int], taken: set[int]) -> Tensor:

@@ -109,6 +109,9 @@ def plan(chooser: Chooses, arguments: Arguments, forced: str | None, criteria: C
             return Plan()
         numbers = {name: value for name, value in arguments.items() if isinstance(value, torch.SymInt | torch.SymFloat)}
         call = SymbolicCall(chooser, arguments | {name: example_of(value) for name, value in numbers.items()})
+        if definition.spec.random_option(call.case.options):
+            # The custom op's backward would run the forward again, and draw other numbers.
+            return reference_only(definition.spec.name, forced)
         if impl is None:
             impl = call.choose(criteria)
         elif not impl.compiles_reference:

@@ -35,6 +35,7 @@ def declare(
     sized_by: Sequence[str] = (),
     empty_results: Callable[[Arguments], Any] | None = None,
     reads_tables: bool = False,
+    added: Sequence[str] = (),
 ) -> OpSpec:
     name = name or reference.__name__
     if not (name.isidentifier() and name.isascii()):
@@ -46,6 +47,11 @@ def declare(
     inputs, options = inputs or {}, options or {}
     if unknown := sorted({*inputs, *options, *sized_by} - set(signature.parameters)):
         raise DeclarationError(f"{name} has no parameter {unknown[0]!r}")
+
+    defaulted = [p.name for p in signature.parameters.values() if p.default is not p.empty]
+    by_name = any(p.kind is p.KEYWORD_ONLY for p in signature.parameters.values())
+    if added and (by_name or list(added) != defaulted[-len(added) :]):
+        raise DeclarationError(f"{name}: added must list its last parameters, positional ones with defaults")
 
     tensors, scalars = [], []
     for parameter in signature.parameters.values():
@@ -92,6 +98,7 @@ def declare(
         sized_by=tuple(sized_by),
         empty_results=empty_results,
         reads_tables=reads_tables,
+        added=tuple(added),
         optional_returns=tuple(at for at, members in enumerate(results) if type(None) in members),
     )
     return replace(spec, tensors=tuple(_with_domain(spec, param) for param in tensors))

@@ -36,6 +36,10 @@ def same_dtype(*names: str) -> Limit:
     return Limit(f"needs one dtype for {', '.join(names)}", lambda case: len({case.dtypes[n] for n in names}) == 1)
 
 
+def absent(name: str) -> Limit:
+    return Limit(f"needs {name}=None", lambda case: name not in case.dtypes)
+
+
 def option_is(name: str, value: object) -> Limit:
     return Limit(f"needs {name}={value!r}", lambda case: bool(case.options[name] == value))
 

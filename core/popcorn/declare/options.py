@@ -33,6 +33,11 @@ class Defaulted(Switch):
 
 
 @dataclass(frozen=True)
+class Random(Switch):
+    """A number that makes the result random unless it is `off`. That cannot be judged, so only the reference runs."""
+
+
+@dataclass(frozen=True)
 class Choice:
     """Each value needs its own evidence. The check cases cover `values`; if `closed`, no other is legal."""
 

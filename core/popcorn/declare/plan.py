@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from popcorn.declare.case import Case
 from popcorn.declare.domains import Boundaries, Labels
-from popcorn.declare.options import Choice, Defaulted, Free, Switch
+from popcorn.declare.options import Choice, Defaulted, Free, Random, Switch
 from popcorn.declare.spec import FAR, HUGE, WIDE, Dims, OpSpec, OptionParam, TensorParam, Use
 from popcorn.errors import DeclarationError
 
@@ -256,6 +256,8 @@ def _option_values(spec: OpSpec, option: OptionParam) -> list[Any]:
             return given or [probe]
         case Defaulted(off=off):
             return given or [off]
+        case Random(off=off):
+            return [off]
         case Switch(off=off, on=on):
             return [on, off] if given and given[0] != off else [off, on]
         case Choice(values=values) if given or values:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from popcorn.declare.case import Case
 from popcorn.declare.domains import Boundaries, Domain
-from popcorn.declare.options import Choice, Defaulted, Role, Switch
+from popcorn.declare.options import Choice, Defaulted, Random, Role, Switch
 from popcorn.declare.shapes import Pattern, shape_of, show
 
 Arguments = dict[str, Any]
@@ -109,6 +109,7 @@ class OpSpec:
     values. It takes the arguments by name, and returns empty tensors like the reference's results.
     The results at the positions in `optional_returns` are None in some calls.
     `reads_tables` marks an op with small inputs that a model computes in its forward, and that many elements share.
+    `added` names the last parameters, which came in a later release, so that an implementation may lack them.
     """
 
     name: str
@@ -131,6 +132,7 @@ class OpSpec:
     empty_results: Callable[[Arguments], Any] | None = None
     optional_returns: tuple[int, ...] = ()
     reads_tables: bool = False
+    added: tuple[str, ...] = ()
     positional: tuple[str, ...] = field(init=False)
     keyword_only: tuple[str, ...] = field(init=False)
     # Boundaries that may be int32 or int64. The judge tries both, so one pass covers both.
@@ -155,6 +157,11 @@ class OpSpec:
     def results_like(self, arguments: Arguments) -> Any:
         """The results' shapes and dtypes, for arguments that are fake or meta tensors."""
         return self.call(self.reference, arguments) if self.empty_results is None else self.empty_results(arguments)
+
+    def random_option(self, options: Arguments) -> str | None:
+        """The option that makes this call's result random, if one does."""
+        on = (o.name for o in self.options if isinstance(o.role, Random) and options[o.name] != o.role.off)
+        return next(on, None)
 
     def fitted(self, dims: Dims) -> dict[str, int]:
         changes = self.sizes.fit(dims) if self.sizes.fit else {}

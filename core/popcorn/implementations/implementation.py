@@ -21,6 +21,7 @@ from popcorn.evidence.record import REFERENCE
 from popcorn.evidence.store import switched_on
 from popcorn.implementations import backends
 from popcorn.implementations.backends import Refusal
+from popcorn.implementations.later_parameters import leaving_out, limits_for, parameters_left_out
 from popcorn.measure.trial import as_outputs, with_gaps
 
 
@@ -101,7 +102,9 @@ class Registered(Implementation):
             raise DeclarationError(f"{spec.name}.register takes a name like 'mine' or 'mine:v2', got {name!r}")
         if name == REFERENCE or name in backends.manifests():
             raise DeclarationError(f"{spec.name}.register: {name!r} is one of Popcorn's backends; choose another name")
-        super().__init__(name, _with_reference_parameters(spec, name, function), limits)
+        left_out = parameters_left_out(spec, function)
+        adapted = _with_reference_parameters(spec, name, function, left_out)
+        super().__init__(name, leaving_out(spec, adapted, left_out), [*limits, *limits_for(spec, left_out)])
         self._devices = tuple(devices)
         self.code = of_function(function)
 
@@ -111,7 +114,9 @@ class Registered(Implementation):
         return None
 
 
-def _with_reference_parameters(spec: OpSpec, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_reference_parameters(
+    spec: OpSpec, name: str, function: Callable[..., Any], left_out: Sequence[str]
+) -> Callable[..., Any]:
     """Calls pass arguments by position; a function that can only take some by name gets a wrapper."""
     if not callable(function):
         raise DeclarationError(f"{spec.name}.register({name!r}) takes a function, got {type(function).__name__}")
@@ -119,9 +124,9 @@ def _with_reference_parameters(spec: OpSpec, name: str, function: Callable[..., 
         signature = inspect.signature(function)
     except ValueError:
         return function
-    names = {parameter: parameter for parameter in spec.signature.parameters}
+    names = {parameter: parameter for parameter in spec.signature.parameters if parameter not in left_out}
     try:
-        landed = spec.call(signature.bind, names).arguments
+        landed = (signature.bind(*names) if left_out else spec.call(signature.bind, names)).arguments
         if all(landed[parameter] == parameter for parameter in names if parameter in landed):
             return function
     except TypeError:
@@ -173,7 +178,10 @@ class Adapted(Implementation):
             except Exception as error:
                 reason = f"{self.name} fails to import ({type(error).__name__}: {error}): {self.manifest.install}"
                 raise BackendUnavailableError(reason) from error
-            self._loaded = _built_from(entry, self._spec) if self.compiles_reference else entry
+            if self.compiles_reference:
+                self._loaded = _built_from(entry, self._spec)
+            else:
+                self._loaded = leaving_out(self._spec, entry, parameters_left_out(self._spec, entry))
         return self._loaded
 
     def load_split(self) -> Split | None:

@@ -93,6 +93,8 @@ def checked(spec: OpSpec, case: Case) -> Case:
         shape = shape_of(param.pattern, case.dims)
         arguments[param.name] = torch.empty(shape, dtype=dtype_named(case.dtypes[param.name]), device="meta")
     bound = bind(spec, arguments)[0]
+    if name := spec.random_option(bound.options):
+        raise ValueError(f"{name} makes the result random, so there is nothing to measure")
     return case._replace(dims=bound.dims, options=bound.options)
 
 
