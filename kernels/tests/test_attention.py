@@ -62,17 +62,23 @@ def plain_attention(given):
         own = i + k.shape[1] - q.shape[1]
         seen = [j for j in range(k.shape[1]) if own - window < j < own + (1 if given["causal"] else window)]
         scores = dots(q[:, i], k[:, seen]) * (given["softmax_scale"] or q.shape[3] ** -0.5)
-        return mixed(cap * (scores / cap).tanh() if cap else scores, v[:, seen])
+        scores, values = cap * (scores / cap).tanh() if cap else scores, v[:, seen]
+        if given["sinks"] is None:
+            return mixed(scores, values)
+        sink = given["sinks"].expand(len(q), 1, -1)
+        return mixed(torch.cat((scores, sink), 1), torch.cat((values, 0 * q[:, :1]), 1))
 
     return each_query(q, row)
 
 
-@pytest.mark.parametrize(("dtype", "softcap"), [("float32", None), ("float64", 1.5)])
+@pytest.mark.parametrize(
+    ("dtype", "softcap", "sinks"), [("float32", None, False), ("float64", 1.5, False), ("float64", 1.5, True)]
+)
 @pytest.mark.parametrize(("seq", "kv_seq"), [(7, 7), (1, 9), (4, 9), (9, 4), (3, 1), (3, 0)])
-def test_attn_aligns_its_masks_to_the_end(seq, kv_seq, dtype, softcap, blocks):
+def test_attn_aligns_its_masks_to_the_end(seq, kv_seq, dtype, softcap, sinks, blocks):
     for causal, window in itertools.product((False, True), (None, 1, 3, 8)):
         options = {"causal": causal, "window_size": window, "softcap": softcap, "softmax_scale": window and SCALE}
-        given = inputs("attn", HEADS | {"seq": seq, "kv_seq": kv_seq}, dtype, **options)
+        given = inputs("attn", HEADS | {"seq": seq, "kv_seq": kv_seq}, dtype, sinks=sinks, **options)
         assert_same(attn(**given), plain_attention(given), given, 1e-5)
 
 
@@ -112,7 +118,7 @@ def test_both_decoding_and_causal_training_are_timed():
     assert any(case.dims["seq"] == case.dims["kv_seq"] >= 4096 and case.grad for case in timed)
 
 
-@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window_size": 2, "softcap": 1.5}])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window_size": 2, "softcap": 1.5, "sinks": True}])
 def test_attn_varlen_is_attention_within_each_sequence(options):
     edges = [0, 0, 4, 4, 5, 11, 11]
     given = inputs("attn_varlen", HEADS | {"total": 11}, **options) | {"cu_seqlens": torch.tensor(edges).int()}

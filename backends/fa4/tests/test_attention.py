@@ -42,7 +42,7 @@ def hopper(monkeypatch):
 
 def run_without_data(name, case):
     op = KERNELS[name]
-    arguments = dict(case.options)
+    arguments = {"sinks": None, **case.options}
     for param in op.spec.present(case):
         shape, dtype = shape_of(param.pattern, case.dims), dtype_named(case.dtypes[param.name])
         arguments[param.name] = torch.empty(shape, dtype=dtype, device="meta", requires_grad=param.name in case.grad)
@@ -93,7 +93,7 @@ def library_reference(monkeypatch):
             # That reference has only the default scale.
             if given["softmax_scale"] is not None:
                 q = q * given["softmax_scale"] * q.shape[-1] ** 0.5
-            options = {name: given[name] for name in ("causal", "window_size", "softcap")}
+            options = {name: given[name] for name in ("causal", "window_size", "softcap", "learnable_sink")}
             if "cu_seqlens_q" not in given:
                 return attention_ref(q, k, v, **options)[0].to(given["q"].dtype), None
             queries, keys = (given[name].diff().tolist() for name in ("cu_seqlens_q", "cu_seqlens_k"))
@@ -106,7 +106,7 @@ def library_reference(monkeypatch):
         monkeypatch.setattr(attention, name, behind(getattr(attention, name)))
 
 
-@pytest.mark.parametrize("options", [*OPTIONS, {"softcap": 1.5}])
+@pytest.mark.parametrize("options", [*OPTIONS, {"softcap": 1.5}, {"causal": True, "sinks": True}])
 def test_the_options_mean_to_the_library_what_they_mean_here(options, library_reference):
     for seq in (1, 5, 9, 14):
         assert_passes("attn", "fa4", small_case("attn", SMALL | {"seq": seq}, grad=False, **options), CPU)

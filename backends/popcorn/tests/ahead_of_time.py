@@ -1,10 +1,11 @@
 """Compiles, with no GPU, every kernel that a set of calls would launch. Run as a script, outside the interpreter.
 
-python ahead_of_time.py usual|checks|worst|sweep|lengths CAPABILITY ...
+python ahead_of_time.py usual|checks|worst|sweep|lengths|attention CAPABILITY ...
 
 `usual` and `checks` compile a model's calls and the check cases whole. `worst` and `sweep` stop once shared memory is
 laid out, and take the tiles and dtypes that need the most of it, or all. A kernel that needs too much is an error.
-`lengths` stops there too, and makes a training step's calls at many lengths.
+`lengths` stops there too, and makes a training step's calls at many lengths. `attention` does so for the kernels
+that `usual`, `worst` and `lengths` leave out, at each tile's widest head.
 """
 
 import gc
@@ -142,12 +143,24 @@ def lengths(spec):
     return [usual_case(spec, dims_for(spec, tokens, model), "bfloat16", True) for tokens in counts]
 
 
+def attention(spec, every=False):
+    """A window, another length and other heads need no other kernel. A soft cap does, of the same shared memory."""
+    if not (every or spec.name == "attn_varlen"):
+        return
+    for width, (tokens, group, window) in itertools.product(
+        configs.ATTENTION, [(48, 2, None), (17, 1, 1), (2051, 3, 16)]
+    ):
+        dims = dims_for(spec, tokens, {"q_heads": group, "kv_heads": 1, "head_dim": width})
+        yield usual_case(spec, dims, "bfloat16", True, {"causal": window != 1, "window_size": window})
+
+
 CALLS = {
+    "attention": attention,
     "lengths": lengths,
     "usual": usual,
     "checks": checks,
     "worst": lambda spec: demanding(spec, every=False),
-    "sweep": lambda spec: demanding(spec, every=True),
+    "sweep": lambda spec: attention(spec, True) if "window_size" in spec.positional else demanding(spec, every=True),
 }
 
 if __name__ == "__main__":
@@ -157,11 +170,15 @@ if __name__ == "__main__":
     # The kernels take both when they are imported.
     from popcorn.backends.popcorn import norm
 
-    ops = [popcorn.KERNELS[adapter.op] for adapter in MANIFEST.adapters if not adapter.plain_torch]
-    for capability, op in itertools.product(map(int, capabilities), ops):  # noqa: B007 - read by the functions above
+    variants = {"attention": ["triton"], "sweep": [None, "triton"], "checks": [None, "triton"]}.get(calls, [None])
+    adapters = [adapter for adapter in MANIFEST.adapters if not adapter.plain_torch and adapter.variant in variants]
+    for capability, adapter in itertools.product(map(int, capabilities), adapters):  # noqa: B007 - read above
+        op = popcorn.KERNELS[adapter.op]
+        impl = op.definition.named(f"popcorn:{adapter.variant}" if adapter.variant else "popcorn")
         norm.backward_plans.cache_clear()
-        for case in CALLS[calls](op.spec):
-            Step(op.spec, op.definition.named("popcorn").load(), case, draw(op.spec, case, torch.device("cpu")))()
+        configs.attention_tiles.cache_clear()
+        for case in (case for case in CALLS[calls](op.spec) if not impl.limit_refusals(case)):
+            Step(op.spec, impl.load(), case, draw(op.spec, case, torch.device("cpu")))()
     declared = [name_of(each) for each in gc.get_objects() if type(each) is launch.Kernel]
     print(json.dumps([declared, list(compiled.values())]))
     too_large = [str(each) for each in compiled.values() if each["shared"] > LIMIT_KIB[each["arch"]] * 1024]

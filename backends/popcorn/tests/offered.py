@@ -1,9 +1,9 @@
-"""The ops that have a Triton kernel, and their cases at sizes that the interpreter runs quickly."""
+"""The ops that have a Triton kernel, attention aside, and their cases at sizes that the interpreter runs quickly."""
 
 from popcorn.backends.popcorn import MANIFEST
 from popcorn.declare.plan import dims_for
 
-TRITON_OPS = [adapter.op for adapter in MANIFEST.adapters if not adapter.plain_torch]
+TRITON_OPS = [adapter.op for adapter in MANIFEST.adapters if not (adapter.plain_torch or adapter.variant)]
 
 
 def shortened(spec, case):

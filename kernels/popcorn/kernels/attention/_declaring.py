@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from popcorn import Activation, Defaulted, Rule, Switch
+from popcorn import Activation, Defaulted, Parameter, Random, Rule, Switch
 from popcorn.declare.spec import Arguments, Dims
 
 LONGEST = 2**31 - 1
@@ -18,6 +18,7 @@ OPTIONS = {
     "softmax_scale": SCALE,
     "window_size": WINDOW,
     "softcap": Switch(off=None, on=50.0, probe=1.5, low=sys.float_info.min),
+    "dropout_p": Random(off=0.0, on=0.1, probe=0.5, low=0.0, high=1.0),
 }
 GROUPS = Rule(
     "k", "a count of kv_heads that divides q_heads", lambda d: d["kv_heads"] > 0 and d["q_heads"] % d["kv_heads"] == 0
@@ -35,6 +36,17 @@ class Heads(Activation):
         usual = super().hard_values(tensor, options)
         apart = {name.replace("values around", "{name} around"): values for name, values in usual.items()}
         return apart | {"values of deviation 3": tensor * 3}
+
+
+@dataclass(frozen=True)
+class Sinks(Parameter):
+    """Logits that take a fair share of the weight beside a few hundred keys."""
+
+    mean: float = 3.0
+    std: float = 2.0
+
+    def hard_values(self, tensor: Tensor, options: Mapping[str, Any]) -> dict[str, Tensor]:
+        return super().hard_values(tensor, options) | {"sinks 100 lower": tensor - 100, "sinks 10 higher": tensor + 10}
 
 
 QKV = dict.fromkeys("qkv", Heads())

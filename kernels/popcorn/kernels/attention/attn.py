@@ -6,8 +6,18 @@ from torch import Tensor
 
 from popcorn import Sizes, Use, register_kernel
 from popcorn.declare.spec import FAR, Arguments
-from popcorn.kernels.attention._attend import attend
-from popcorn.kernels.attention._declaring import CHECKS, GROUPS, HAS_WIDTH, MODELS, OPTIONS, QKV, ROUNDED, sequences
+from popcorn.kernels.attention._declaring import (
+    CHECKS,
+    GROUPS,
+    HAS_WIDTH,
+    MODELS,
+    OPTIONS,
+    QKV,
+    ROUNDED,
+    Sinks,
+    sequences,
+)
+from popcorn.kernels.attention._general import attention
 
 CACHED_TOKENS = 4096
 DECODING = (1, 16)
@@ -35,8 +45,8 @@ def _unequal(queries: float, keys: float) -> Callable[[Arguments], Arguments]:
 
 
 @register_kernel(
-    formula="softmax(softcap * tanh(scale * q k^T / softcap) + mask) v",
-    inputs=QKV,
+    formula="softmax(softcap * tanh(scale * q k^T / softcap) + mask, sinks) v",
+    inputs={**QKV, "sinks": Sinks()},
     options=OPTIONS,
     rules=[GROUPS, HAS_WIDTH],
     # Evidence does not tell lengths apart, so every check that can admit a call tries unequal ones.
@@ -54,13 +64,18 @@ def _unequal(queries: float, keys: float) -> Callable[[Arguments], Arguments]:
         uses=[
             Use({"causal": True}, tokens=(256, 1024, 4096, 16384), far={}),
             Use({"causal": True}, tokens=DECODING, grad=False, far={"seq": 1, "kv_seq": FAR}),
-            Use({"causal": True, "window_size": 1024}, tokens=(16, 16384)),
+            Use({"causal": True, "window_size": 1024}, tokens=(*DECODING, 1024, 16384)),
             Use({"causal": True, "softcap": 50.0}, tokens=(16, 4096)),
+            # Gemma 2's and gpt-oss's layers.
+            Use({"causal": True, "window_size": 48, "softcap": 50.0}),
+            Use({"causal": True, "sinks": True}, tokens=(4096,)),
+            Use({"causal": True, "window_size": 48, "sinks": True}),
         ],
     ),
     lengths=("batch", "seq", "kv_seq"),
     rows="batch",
     slack=ROUNDED,
+    added=("sinks", "dropout_p"),
 )
 def attn(
     q: Float[Tensor, "batch seq q_heads head_dim"],
@@ -70,10 +85,13 @@ def attn(
     softmax_scale: float | None = None,
     window_size: int | None = None,
     softcap: float | None = None,
+    sinks: Float[Tensor, "q_heads"] | None = None,
+    dropout_p: float = 0.0,
 ) -> Float[Tensor, "batch seq q_heads head_dim"]:
     """Softmax attention with grouped heads. The last query stands at the last key, as it does with a KV cache.
 
     A query sees the `window_size` keys that end at its own position and, unless `causal`, the `window_size - 1` after
-    it. A query that sees no key gives zeros.
+    it. A query that sees no key gives zeros. Each of `sinks` is a logit that joins its head's softmax as it is, and
+    weighs no value. `dropout_p` is the share of the weights that are dropped.
     """
-    return attend(q, k, v, causal, softmax_scale, window_size, softcap)
+    return attention(q, k, v, causal, softmax_scale, window_size, softcap, sinks, dropout_p)

@@ -2,7 +2,7 @@
 
 import torch
 
-from popcorn.declare.manifest import Adapter, Limit, Manifest, at_most, multiple_of, option_is
+from popcorn.declare.manifest import Adapter, Limit, Manifest, absent, at_most, multiple_of, option_is
 from popcorn.kernels._attention_limits import HALF_PRECISION, little_padding
 
 
@@ -19,6 +19,7 @@ _LIMITS = (
     at_most("head_dim", 128),
     option_is("window_size", None),
     option_is("softcap", None),
+    absent("sinks"),
     Limit("needs seq = 1 or seq >= kv_seq / 2 if causal", lambda case: case.dims["seq"] == 1 or little_padding(case)),
 )
 

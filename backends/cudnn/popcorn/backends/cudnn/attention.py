@@ -35,6 +35,8 @@ def attn(
     softmax_scale: float | None,
     window_size: None,
     softcap: None,
+    sinks: None,
+    dropout_p: float,
 ) -> Tensor:
     call = essential(*operands(q, k, v), causal, window_size)
 

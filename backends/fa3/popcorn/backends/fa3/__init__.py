@@ -3,7 +3,7 @@
 Dispatch chooses it only after `popcorn fill --backend fa3` has proved it on your machine.
 """
 
-from popcorn.declare.manifest import Adapter, Manifest, at_most, multiple_of
+from popcorn.declare.manifest import Adapter, Manifest, absent, at_most, multiple_of
 from popcorn.kernels._attention_limits import HALF_PRECISION
 
 MANIFEST = Manifest(
@@ -16,6 +16,6 @@ MANIFEST = Manifest(
         "this backend has never been run, so prove it with `popcorn fill --backend fa3`"
     ),
     adapters=(Adapter("attn", "attention:attn"), Adapter("attn_varlen", "attention:attn_varlen")),
-    limits=(HALF_PRECISION, multiple_of("head_dim", 8), at_most("head_dim", 256)),
+    limits=(HALF_PRECISION, multiple_of("head_dim", 8), at_most("head_dim", 256), absent("sinks")),
     min_capability=(9, 0),
 )

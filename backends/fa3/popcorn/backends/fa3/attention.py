@@ -14,7 +14,7 @@ from popcorn.kernels.attention._fusing import attention_call, flash_options, ope
 
 @attention_call
 def attn(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
-    return output_of(flash_attn_func(*operands(q, k, v), **flash_options(*options)))
+    return output_of(flash_attn_func(*operands(q, k, v), **flash_options(*options[:4])))
 
 
 @attention_call
@@ -22,4 +22,4 @@ def attn_varlen(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, *options: A
     # The total bounds the longest sequence, and finding the exact length would make the host wait.
     edges, longest = dense(cu_seqlens), len(q)
     packing = {"cu_seqlens_q": edges, "cu_seqlens_k": edges, "max_seqlen_q": longest, "max_seqlen_k": longest}
-    return output_of(flash_attn_varlen_func(*operands(q, k, v), **packing, **flash_options(*options)))
+    return output_of(flash_attn_varlen_func(*operands(q, k, v), **packing, **flash_options(*options[:4])))

@@ -1,6 +1,6 @@
 """FlashAttention-4's CuTe kernels, for Hopper and later."""
 
-from popcorn.declare.manifest import Adapter, Manifest, at_most, multiple_of
+from popcorn.declare.manifest import USUAL_FLOATS, Adapter, Manifest, at_most, multiple_of
 from popcorn.kernels._attention_limits import HALF_PRECISION
 
 MANIFEST = Manifest(
@@ -10,7 +10,7 @@ MANIFEST = Manifest(
     devices=("cuda",),
     install="pip install flash-attn-4==4.0.0b43",
     adapters=(Adapter("attn", "attention:attn"), Adapter("attn_varlen", "attention:attn_varlen")),
-    limits=(HALF_PRECISION, multiple_of("head_dim", 8), at_most("head_dim", 256)),
+    limits=(USUAL_FLOATS, HALF_PRECISION, multiple_of("head_dim", 8), at_most("head_dim", 256)),
     min_capability=(9, 0),
     slow_to_compile=True,
 )

@@ -12,6 +12,7 @@ from popcorn.declare.manifest import (
     Caution,
     Limit,
     Manifest,
+    absent,
     at_most,
     frozen,
     multiple_of,
@@ -71,7 +72,7 @@ _CHUNK = _one_of("chunk_size", *(2**power for power in range(9)))
 _ROW = at_most("hidden", 16384)
 
 _ATTENTION = (ONE_DTYPE, at_most("head_dim", 256))
-_CAUSAL = (*_ATTENTION, option_is("causal", True), option_is("softcap", None))
+_CAUSAL = (*_ATTENTION, option_is("causal", True), option_is("softcap", None), absent("sinks"))
 _LENGTHS = Limit("needs seq >= kv_seq / 2", little_padding)
 _SPARSE = (
     ONE_DTYPE,

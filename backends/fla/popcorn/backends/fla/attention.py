@@ -19,7 +19,15 @@ def _float(tensor: Tensor | None) -> Tensor | None:
 
 @attention_call
 def attn(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, softmax_scale: float | None, window_size: int | None, softcap: None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    softmax_scale: float | None,
+    window_size: int | None,
+    softcap: None,
+    sinks: None,
+    dropout_p: float,
 ) -> Tensor:
     call = essential(*operands(q, k, v), causal, window_size)
 
@@ -39,6 +47,8 @@ def attn_varlen(
     softmax_scale: float | None,
     window_size: int | None,
     softcap: None,
+    sinks: None,
+    dropout_p: float,
 ) -> Tensor:
     # FLA waits for the device to count its blocks, but remembers the count until this tensor is changed.
     packed = (tensor[None] for tensor in operands(q, k, v))

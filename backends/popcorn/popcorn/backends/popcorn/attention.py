@@ -18,6 +18,8 @@ def attn_varlen(
     softmax_scale: float | None,
     window_size: int | None,
     softcap: None,
+    sinks: None,
+    dropout_p: float,
 ) -> Tensor:
     left, right = flash_options(causal, softmax_scale, window_size, softcap).get("window_size", (None, None))
     # This sizes the grid, whose spare blocks end at once. At 1 the kernel would take every sequence for one token.

@@ -114,6 +114,35 @@ LOSS_IN_PLACE = Tile(16384, warps=16)
 RESCALE = _or_coarse(Tile(4096, warps=8, per_sm=16))
 
 
+class AttentionTiles(NamedTuple):
+    """A program owns `rows` tokens, and walks the others by `block`. `apart` gives keys and values a launch each."""
+
+    forward: Tile
+    queries: Tile
+    keys: Tile
+    apart: bool = False
+
+
+ATTENTION = {
+    64: AttentionTiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), apart=False),
+    128: AttentionTiles(Tile(64, 64, 4, 3), Tile(32, 64, 4, 3), Tile(32, 64, 4, 3), apart=False),
+    256: AttentionTiles(Tile(32, 128, 8, 3), Tile(32, 128, 8, 3), Tile(32, 64, 4, 3), apart=True),
+}
+# With less shared memory than Hopper's, a shallower pipeline is not enough.
+ROOMY_SHARED_BYTES = 200 * 1024
+ATTENTION_IN_LITTLE_ROOM = {
+    64: AttentionTiles(Tile(64, 128, 4, 3), Tile(32, 64, 4, 3), Tile(32, 64, 4, 3)),
+    128: AttentionTiles(Tile(32, 128, 4, 3), Tile(32, 64, 4, 3), Tile(32, 64, 4, 3)),
+    256: AttentionTiles(Tile(32, 64, 4, 2), Tile(16, 64, 4, 2), Tile(16, 64, 4, 2), apart=True),
+}
+
+
+@functools.cache
+def attention_tiles(width: int, device: int) -> AttentionTiles:
+    table = ATTENTION_IN_LITTLE_ROOM if 0 < capacity(device)[1] < ROOMY_SHARED_BYTES else ATTENTION
+    return next(tiles for widest, tiles in table.items() if width <= widest)
+
+
 def tile_for(table: dict[int, Tile], width: int) -> Tile:
     return next((tile for widest, tile in table.items() if width <= widest), WIDE_ROW)
 
