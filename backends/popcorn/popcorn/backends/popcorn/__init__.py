@@ -1,7 +1,7 @@
 """Popcorn's own Triton kernels, its recurrences in plain torch, and packed attention through torch's own kernel."""
 
 from popcorn.backends.popcorn import chunked
-from popcorn.declare.manifest import USUAL_FLOATS, Adapter, Manifest, at_most, multiple_of, option_is
+from popcorn.declare.manifest import USUAL_FLOATS, Adapter, Caution, Manifest, absent, at_most, multiple_of, option_is
 from popcorn.evidence.environment import TRITON_DISTRIBUTIONS
 from popcorn.kernels._attention_limits import HALF_PRECISION
 
@@ -14,11 +14,20 @@ _OPS_BY_MODULE = {
     "linear_loss": ("linear_cross_entropy",),
     "mlp": ("swiglu_mlp", "momoe"),
 }
+_ATTENTION_LIMITS = (HALF_PRECISION, multiple_of("head_dim", 8), at_most("head_dim", 256))
+# It is timed at short caches. With a soft cap or sinks the reference would be slower still.
+_LONG_CACHE = Caution(
+    "does not split a long cache among programs",
+    lambda case: (
+        case.dims["kv_seq"] <= max(1024, 64 * case.dims["seq"])
+        or case.options["softcap"] is not None
+        or "sinks" in case.dtypes
+    ),
+)
 _FLASH_LIMITS = (
-    HALF_PRECISION,
-    multiple_of("head_dim", 8),
-    at_most("head_dim", 256),
+    *_ATTENTION_LIMITS,
     option_is("softcap", None),
+    absent("sinks"),
     # The sequences lie along the second axis of a launch grid.
     at_most("boundaries", 2**16),
 )
@@ -34,6 +43,8 @@ MANIFEST = Manifest(
         Adapter("norm_rope", "norm_rotary:norm_rope", (at_most("head_dim", 1024),), variant="triton"),
         *chunked.ADAPTERS,
         Adapter("attn_varlen", "attention:attn_varlen", _FLASH_LIMITS, plain_torch=True, needs_device=True),
+        Adapter("attn", "flash:attn", (*_ATTENTION_LIMITS, _LONG_CACHE), variant="triton"),
+        Adapter("attn_varlen", "flash:attn_varlen", _ATTENTION_LIMITS, variant="triton"),
     ),
     limits=(USUAL_FLOATS,),
     min_capability=(8, 0),
