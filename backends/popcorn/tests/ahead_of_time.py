@@ -5,7 +5,7 @@ python ahead_of_time.py usual|checks|worst|sweep|lengths|attention CAPABILITY ..
 `usual` and `checks` compile a model's calls and the check cases whole. `worst` and `sweep` stop once shared memory is
 laid out, and take the tiles and dtypes that need the most of it, or all. A kernel that needs too much is an error.
 `lengths` stops there too, and makes a training step's calls at many lengths. `attention` does so for the kernels
-that `usual`, `worst` and `lengths` leave out, at each tile's widest head.
+that `usual`, `worst` and `lengths` leave out, at the widest head.
 """
 
 import gc
@@ -83,6 +83,10 @@ def compile_instead(kernel, plan, key, tensors):
     found = compiled[key] = {"kernel": name_of(kernel), "arch": capability, "case": str(case)}
     found["tokens"] = op.spec.tokens(case.dims)
     found["shared"] = shared_bytes(source, target, warps)
+    # Attention's tiles are not cut to a GPU beforehand, so their launch is refused and tried again.
+    if found["kernel"].startswith("flash") and found["shared"] > LIMIT_KIB[capability] * 1024 and scalars[-1] > 1:
+        del compiled[key]
+        return compile_instead(kernel, (*plan[:3], (*scalars[:-1], scalars[-1] - 1)), key[2], tensors)
     if calls in ("usual", "checks"):
         binary = triton.compile(source, target, {"num_warps": warps})
         assert binary.asm["cubin"] and binary.metadata.shared == found["shared"], (binary.metadata.shared, found)
@@ -147,9 +151,8 @@ def attention(spec, every=False):
     """A window, another length and other heads need no other kernel. A soft cap does, of the same shared memory."""
     if not (every or spec.name == "attn_varlen"):
         return
-    for width, (tokens, group, window) in itertools.product(
-        configs.ATTENTION, [(48, 2, None), (17, 1, 1), (2051, 3, 16)]
-    ):
+    calls = [(48, 2, None), (17, 1, 1), (2051, 3, 16)]
+    for width, (tokens, group, window) in itertools.product(configs.ATTENTION if every else [256], calls):
         dims = dims_for(spec, tokens, {"q_heads": group, "kv_heads": 1, "head_dim": width})
         yield usual_case(spec, dims, "bfloat16", True, {"causal": window != 1, "window_size": window})
 

@@ -34,7 +34,7 @@ def test_no_later_length_compiles_a_training_steps_kernel_again(tmp_path):
     assert len(compiled) > 10 and {each["tokens"] for each in compiled} == {48}
 
 
-def test_attention_fits_both_sizes_of_shared_memory_and_compiles_once_a_width(tmp_path):
+def test_attention_fits_both_sizes_of_shared_memory_and_never_compiles_again(tmp_path):
     _, compiled = compiled_for("attention", "86 90", tmp_path)
     assert len({(each["kernel"], each["arch"]) for each in compiled}) == 6
     assert {each["tokens"] for each in compiled} == {48}

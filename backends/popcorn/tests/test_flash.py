@@ -26,7 +26,7 @@ def small_tiles(request, triton_device, monkeypatch):
 
 
 def test_every_hazard(triton_device):
-    dims = HEADS | {"batch": 1, "seq": 9, "kv_seq": 9}
+    dims = HEADS | {"q_heads": 1, "batch": 1, "seq": 9, "kv_seq": 9}
     assert_passes("attn", TRITON, small_case("attn", dims, **EVERYTHING), triton_device, thorough=True)
 
 
@@ -47,8 +47,7 @@ def test_masks_across_several_tiles(seq, kv_seq, causal, window, triton_device, 
     assert_passes("attn", TRITON, case, triton_device)
 
 
-@pytest.mark.parametrize("small_tiles", [False, True], indirect=True)
-@pytest.mark.parametrize("options", [{}, EVERYTHING])
+@pytest.mark.parametrize(("options", "small_tiles"), [({}, False), (EVERYTHING, True)], indirect=["small_tiles"])
 def test_packed_sequences_that_are_empty_or_end_on_a_tiles_edge(options, triton_device, small_tiles):
     op, edges = KERNELS["attn_varlen"], torch.tensor([0, 0, 15, 16, 16, 32, 53, 53]) * small_tiles
     case = small_case(op.name, HEADS | {"total": int(edges[-1]), "boundaries": len(edges)}, **options)

@@ -46,7 +46,8 @@ class Sinks(Parameter):
     std: float = 2.0
 
     def hard_values(self, tensor: Tensor, options: Mapping[str, Any]) -> dict[str, Tensor]:
-        return super().hard_values(tensor, options) | {"sinks 100 lower": tensor - 100, "sinks 10 higher": tensor + 10}
+        far = {"sinks 200 lower": tensor - 200, "sinks 200 higher": tensor + 200}
+        return super().hard_values(tensor, options) | far
 
 
 QKV = dict.fromkeys("qkv", Heads())

@@ -37,7 +37,8 @@ def _empty_at_both_ends(given: Arguments) -> Arguments:
     rules=[GROUPS, HAS_WIDTH, Rule("cu_seqlens", "at least 2 boundaries", lambda dims: dims["boundaries"] >= 2)],
     hard_values={"empty sequences at both ends": _empty_at_both_ends},
     sizes=Sizes(
-        MODELS,
+        # And Gemma 3 1B, whose one key head leaves a GPU few programs.
+        (*MODELS, heads(4, 1, 256)),
         lambda tokens: {"total": tokens, "boundaries": max(4, tokens // 1024 + 1)},
         {
             "aligned": heads(6, 2, 80) | {"total": 400, "boundaries": 4},

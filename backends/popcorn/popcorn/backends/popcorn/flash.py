@@ -85,15 +85,16 @@ class _Attention(torch.autograd.Function):
         refuse_second_order()
         q, k, v, sinks, edges, out, lse = ctx.saved_tensors
         call = _Call(q, k, v, edges, ctx.options)
-        dout, dq, pairs, dk, dv, dsinks = dense(dout), fresh_like(q), lse.new_empty(*lse.shape, 2), None, None, None
-        call.launch(query_gradient, call.tiles.queries, call.seq, call.q_heads, out, dout, lse, pairs, dq)
+        dout, dq, dk, dv, dsinks = dense(dout), fresh_like(q), None, None, None
+        pairs, exact = lse.new_empty(*lse.shape, 2), torch.empty_like(lse) if ctx.needs_input_grad[3] else None
+        call.launch(query_gradient, call.tiles.queries, call.seq, call.q_heads, out, dout, lse, pairs, dq, exact)
         if ctx.needs_input_grad[1] or ctx.needs_input_grad[2]:
             dk, dv = fresh_like(k), fresh_like(v)
             for results in ((dk, None), (None, dv)) if call.tiles.apart else ((dk, dv),):
                 call.launch(key_gradients, call.tiles.keys, call.kv_seq, call.kv_heads, dout, pairs, *results)
-        if ctx.needs_input_grad[3]:
+        if exact is not None:
             shares = (sinks.float()[:, None] * _LOG2_E - lse).exp2_()
-            dsinks = shares.mul_(pairs[..., 1]).sum(1).neg_().to(sinks.dtype)
+            dsinks = shares.mul_(exact).sum(1).neg_().to(sinks.dtype)
         return dq, dk, dv, dsinks, None, None
 
 

@@ -169,10 +169,8 @@ def forward(
         k_ptr += (batch * k_batch + start * k_token + kv_head * k_head) * STRIDE_UNIT
         v_ptr += (batch * v_batch + start * v_token + kv_head * v_head) * STRIDE_UNIT
         q = _read(q_ptr, q_token, first, queries, ROWS, WIDTH, BLOCK)
-        # With no sink, this weight of 1 vanishes at the first key, and a row that sees none comes out as zeros.
+        # This weight of 1 vanishes at the first key, and a row that sees none comes out as zeros.
         top, total = tl.full((ROWS,), LOWEST, tl.float32), tl.full((ROWS,), 1.0, tl.float32)
-        if sinks_ptr is not None:
-            top = tl.maximum(top, tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E)
         mixed = tl.zeros((ROWS, BLOCK), tl.float32)
         place = first + keys - queries
         low, turns = _reach(place, tl.minimum(queries - first, ROWS), keys, back, on, STEP)
@@ -185,8 +183,15 @@ def forward(
             weights, fade = tl.exp2(scores * factor - new_top[:, None]), tl.exp2(top - new_top)
             top, total = new_top, total * fade + tl.sum(weights, 1)
             mixed = _dot(narrowed(weights, v_ptr), v, mixed * fade[:, None])
+        share = 1.0 / total
+        # It comes last, since beside a high sink the weights would be too small for float16.
+        if sinks_ptr is not None:
+            sink = tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E
+            fade, top = tl.exp2(tl.minimum(top - sink, 0.0)), tl.maximum(top, sink)
+            total = total * fade + tl.exp2(sink - top)
+            share = fade / total
         token, row = batch * seq + start + first, tl.arange(0, ROWS)
-        _write(out_ptr, mixed * (1.0 / total)[:, None], token, head, heads, queries - first, WIDTH)
+        _write(out_ptr, mixed * share[:, None], token, head, heads, queries - first, WIDTH)
         tl.store(lse_ptr + head * tokens + token + row, top + tl.log2(total), row < queries - first)
 
 
@@ -201,6 +206,7 @@ def query_gradient(
     lse_ptr: tl.tensor,
     pairs_ptr: tl.tensor,
     dq_ptr: tl.tensor,
+    exact_ptr: tl.tensor,
     q_batch: tl.int64,
     q_token: tl.int64,
     q_head: tl.int64,
@@ -228,7 +234,10 @@ def query_gradient(
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """It also writes the pairs, for the other gradients: each `lse`, and the output's product with its gradient."""
+    """It also writes the pairs, for the other gradients: each `lse`, and the output's product with its gradient.
+
+    `exact` is that product without the output's rounding, which the sinks' gradient would show.
+    """
     heads, back, on = q_heads.to(tl.int32), behind.to(tl.int32), ahead.to(tl.int32)
     head, tile = tl.program_id(0) % heads, tl.program_id(0) // heads
     batch, start, first, queries, keys = _locate(edges_ptr, tile, sequences, seq, kv_seq, ROWS, True)
@@ -246,7 +255,7 @@ def query_gradient(
         delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
         tl.store(pairs_ptr + (head * tokens + origin + row) * 2, lse, row < queries)
         tl.store(pairs_ptr + (head * tokens + origin + row) * 2 + 1, delta, row < queries)
-        dq = tl.zeros((ROWS, BLOCK), tl.float32)
+        dq, exact = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS,), tl.float32)
         place = first + keys - queries
         low, turns = _reach(place, tl.minimum(queries - first, ROWS), keys, back, on, STEP)
         for turn in steps(0, turns, num_stages=STAGES):
@@ -254,11 +263,16 @@ def query_gradient(
             k = _read(k_ptr, k_token, at, keys, STEP, WIDTH, BLOCK)
             v = _read(v_ptr, v_token, at, keys, STEP, WIDTH, BLOCK)
             scores = _scores(q, k, squash, CAPPED)
-            dscores = _scores(dout, v, squash, False) - delta[:, None]
+            dweights = _scores(dout, v, squash, False)
+            dscores = dweights - delta[:, None]
             if CAPPED:
                 dscores *= 1.0 - scores * scores
             weights = tl.exp2(_hide(scores, place, at, keys, back, on) * factor - lse[:, None])
             dq = _dot(narrowed(weights * dscores, k_ptr), k, dq)
+            if exact_ptr is not None:
+                exact += tl.sum(weights * dweights, 1)
+        if exact_ptr is not None:
+            tl.store(exact_ptr + head * tokens + origin + row, exact, row < queries)
         _write(dq_ptr, dq * scale, origin + first, head, heads, queries - first, WIDTH)
 
 
