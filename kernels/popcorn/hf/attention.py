@@ -1,4 +1,4 @@
-"""An attention's own forward, with another `apply_rotary_pos_emb`, and another kernel when it is given documents."""
+"""An attention's own forward, with another `apply_rotary_pos_emb`, and another kernel when it is given no mask."""
 
 import functools
 import inspect
@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from popcorn.hf.documents import DOCUMENTS, attend
+from popcorn.hf.attending import STEADY, attend
+from popcorn.hf.documents import DOCUMENTS
 from popcorn.hf.rebind import rebinding_obstacle, rebound
 from popcorn.hf.swap import Forward, recipe
 from popcorn.kernels import rope
 
 ROTATION = "apply_rotary_pos_emb"
+EAGER = "eager_attention_forward"
 FUNCTIONS = "ALL_ATTENTION_FUNCTIONS"
 
 
@@ -42,24 +44,27 @@ def rotation_obstacle(stock: Any) -> str | None:
 
 
 def interface_obstacle(stock: Any) -> str | None:
+    namespace = inspect.unwrap(stock.forward).__globals__
+    if getattr(namespace.get(EAGER), "__globals__", None) is not namespace:
+        return f"something else has replaced {EAGER}"
     return rebinding_obstacle(stock.forward, FUNCTIONS) or rebinding_obstacle(stock.forward, "get_interface")
 
 
-def attention_forward(stock: Any, rotary: bool = True, varlen: bool = False) -> Forward:
+def attention_forward(stock: Any, rotary: bool = True, unmasked: bool = False) -> Forward:
     rotation = {ROTATION: rotate} if rotary else {}
     usual = rebound(stock.forward, **rotation)
-    if not varlen:
+    if not unmasked:
         return usual
     # Registering a function would need another name in the config, which other models may share and which is saved.
     functions = inspect.unwrap(stock.forward).__globals__[FUNCTIONS]
     ours = types.SimpleNamespace(get_interface=lambda *key: functools.partial(attend, functions.get_interface(*key)))
-    by_document = rebound(stock.forward, **rotation, **{FUNCTIONS: ours})
+    dispatched = rebound(stock.forward, **rotation, **{FUNCTIONS: ours})
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (by_document if DOCUMENTS in kwargs else usual)(self, *args, **kwargs)
+        return (dispatched if DOCUMENTS in kwargs or STEADY in kwargs else usual)(self, *args, **kwargs)
 
     return forward
 
 
-def takes_documents(module: Any) -> bool:
+def takes_no_mask(module: Any) -> bool:
     return recipe(module)[::2] == (attention_forward, True)

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from popcorn.hf.documents import DOCUMENTS, Documents
+from popcorn.hf.documents import DOCUMENTS, Documents, no_mask
+from popcorn.hf.packing import FLASH, document_starts, lengths_between
 from popcorn.hf.swap import is_plain, is_swapped
 from popcorn.hf.tokenwise import may_use_documents
 from popcorn.hf.transfer import Readback, is_readable, to_device
@@ -19,7 +20,7 @@ _UNUSED = (
     *("num_items_in_batch", "shift_labels", "ignore_index"),
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
 )
-_UNDERSTOOD = frozenset((*_TOKENS, "attention_mask", "position_ids", *_UNUSED))
+UNDERSTOOD = frozenset((*_TOKENS, "attention_mask", "position_ids", *_UNUSED))
 _REQUESTS = ("use_cache", "output_hidden_states", "output_attentions")
 
 
@@ -49,9 +50,7 @@ class Batch:
             # transformers would wait again, to see that it hides nothing. Beside positions it means "not packed".
             if positions is None and is_swapped(base) and is_plain(base):
                 self.given = given | {"attention_mask": None}
-        # transformers looks for documents only where it has neither a mask nor a cache.
-        elif varlen and positions is not None and not _makes_cache(base, given.get("use_cache")):
-            starts = F.pad(positions.to(self._device).diff() != 1, (1, 0), value=True).expand_as(labelled)
+        elif varlen and (starts := document_starts(base, given, targets.shape, self._device)) is not None:
             self._flags = Readback(torch.stack((labelled, starts)))
             if self._flags.read()[1, :, 1:].any():
                 self._unpack()
@@ -64,9 +63,7 @@ class Batch:
 
     def _unpack(self) -> None:
         if may_use_documents(self._base):
-            starts = self._flags.read()[1].flatten().nonzero()[:, 0]
-            lengths = F.pad(starts, (0, 1), value=self._targets.numel()).diff().tolist()
-            self._attend_within(Documents(lengths, self._device, packed=True))
+            self._attend_within(Documents(lengths_between(self._flags.read()[1]), self._device, packed=True))
 
     def _leave_out_padding(self) -> None:
         labelled, real = self._flags.read()
@@ -89,9 +86,7 @@ class Batch:
         self._attend_within(Documents([length for length in real.sum(1).tolist() if length], self._device))
 
     def _attend_within(self, documents: Documents) -> None:
-        # Given a mask with four axes, transformers builds none.
-        no_mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=self._device)
-        self.given = self.given | {"attention_mask": no_mask, "use_cache": False, DOCUMENTS: documents}
+        self.given = self.given | {"attention_mask": no_mask(self._device), "use_cache": False, DOCUMENTS: documents}
 
     def for_head(self, hidden: Tensor, only_labelled: bool) -> tuple[Tensor, Tensor]:
         """The rows for the head, and their targets."""
@@ -107,12 +102,10 @@ class Batch:
         return hidden.flatten(0, 1).index_select(0, index)[None], targets.flatten().index_select(0, index)[None]
 
 
-def _makes_cache(base: Any, asked: bool | None) -> bool:
-    wanted = getattr(base.config, "use_cache", False) if asked is None else asked
-    return bool(wanted) and not (getattr(base, "gradient_checkpointing", False) and base.training)
-
-
 def _has_window(config: Any, length: int) -> bool:
+    # Flash attention needs no mask for a window, and may find documents where the others see none.
+    if config._attn_implementation in FLASH:
+        return False
     window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
     return window is not None and window < length and (not kinds or "sliding_attention" in kinds)
 
@@ -120,7 +113,7 @@ def _has_window(config: Any, length: int) -> bool:
 def _is_plain_training(base: Any, given: dict[str, Any], shape: torch.Size) -> bool:
     """Whether the call wants only a loss to differentiate, and all that it passes is understood."""
     mask, positions = given.get("attention_mask"), given.get("position_ids")
-    others = (name for name, value in given.items() if name not in _UNDERSTOOD and value is not None)
+    others = (name for name, value in given.items() if name not in UNDERSTOOD and value is not None)
     return (
         base.training
         and torch.is_grad_enabled()

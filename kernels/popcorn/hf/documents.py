@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,11 +10,16 @@ from torch import Tensor
 
 from popcorn.hf.transfer import to_device
 from popcorn.kernels import attn, attn_varlen
-from popcorn.kernels._precision import common_dtype
+from popcorn.kernels.attention._flash import flash_takes
 from popcorn.kernels.attention._longest import with_longest
 
 # The keyword under which a model hands its `Documents` down, so that a checkpoint's second pass gets the same.
 DOCUMENTS = "popcorn_documents"
+
+
+def no_mask(device: torch.device) -> Tensor:
+    """Given a mask with four axes, transformers builds none."""
+    return torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)
 
 
 class Documents:
@@ -29,6 +33,17 @@ class Documents:
         self._starts = [0, *itertools.accumulate(lengths)]
         edges = torch.tensor(self._starts, dtype=torch.int32, device="cpu")
         self.edges = with_longest(to_device(edges, device), self.longest)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+        """It takes what `attn` takes."""
+        *_, softcap, _, dropout_p = options
+        packed = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), self.edges.to(q.device)
+        # With dropout only the reference runs, and where it has a kernel it does not wait for the GPU.
+        if dropout_p and softcap is None and flash_takes(q, k, v, dropout_p):
+            output = attn_varlen(*packed, *options)
+        else:
+            output = attn_varlen.lean(*packed, *options, otherwise=self._without_kernel)
+        return output.unflatten(0, q.shape[:2])  # type: ignore[no-any-return]
 
     @functools.cached_property
     def _rectangles(self) -> tuple[list[tuple[int, int]], Tensor, Tensor]:
@@ -48,7 +63,7 @@ class Documents:
         shapes = [(len(members), width) for width, members in by_width.items()]
         return shapes, to_device(token_at, self.edges.device), to_device(place_of, self.edges.device)
 
-    def without_kernel(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, *options: Any) -> Tensor:
+    def _without_kernel(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, *options: Any) -> Tensor:
         """A few dense calls, and no wait for the GPU. What pads a document comes after it, so it is never seen."""
         shapes, *indices = self._rectangles
         token_at, place_of = (each.to(q.device) for each in indices)
@@ -58,20 +73,3 @@ class Documents:
             for shape, *inputs in zip(shapes, *pieces, strict=True)
         ]
         return torch.cat(outputs).index_select(0, place_of)
-
-
-def attend(own: Callable[..., Any], module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Any:
-    """One of transformers' attention functions, once it has the model's `own`."""
-    documents: Documents = options.pop(DOCUMENTS)
-    # The mask that this stands in for takes its window from the config.
-    window = options.get("sliding_window") and module.config.sliding_window
-    window = window if window and window < documents.longest else None
-    if documents.dense and window is None:
-        return own(module, q, k, v, None, **options)
-    # Casting here lets one set of evidence serve every mix of weights and autocast.
-    dtype, (batch, _, seq, _) = common_dtype(q, k, v), q.shape
-    q, k, v = (each.transpose(1, 2).flatten(0, 1).to(dtype) for each in (q, k, v))
-    edges = documents.edges.to(q.device)
-    with torch.autocast(q.device.type, enabled=False):
-        output = attn_varlen.lean(q, k, v, edges, True, options["scaling"], window, otherwise=documents.without_kernel)
-    return output.unflatten(0, (batch, seq)), None

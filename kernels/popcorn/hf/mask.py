@@ -7,13 +7,17 @@ to do so. Compiled code cannot, so it gets an explicit mask, which keeps attenti
 import inspect
 from typing import Any
 
+import torch
+
 from popcorn.hf.rebind import rebound
 from popcorn.hf.swap import Forward
+from popcorn.hf.unmasked import without_masks
 
 MASK = "create_causal_mask"
 
 
-def base_forward(stock: Any) -> Forward:
+def base_forward(stock: Any, causal_mask: bool = True, attn: bool = False, attn_varlen: bool = False) -> Forward:
+    """The others are the switches, which pickles from earlier releases lack."""
     original = stock.forward
     create = inspect.unwrap(original).__globals__[MASK]
 
@@ -23,9 +27,13 @@ def base_forward(stock: Any) -> Forward:
             return None
         return create(config=config, inputs_embeds=inputs_embeds, position_ids=position_ids, **rest)
 
-    unpacked = rebound(original, create_causal_mask=mask)
+    unpacked = rebound(original, create_causal_mask=mask) if causal_mask else original
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if attn and len(args) < 2 and not torch.compiler.is_compiling():
+            given = kwargs | {"input_ids": args[0]} if args else kwargs
+            if changes := without_masks(self, given, attn_varlen):
+                return original(self, *args, **kwargs | changes)
         may_be_packed = len(args) > 1 or kwargs.get("position_ids") is not None
         return (original if may_be_packed else unpacked)(self, *args, **kwargs)
 

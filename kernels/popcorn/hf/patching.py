@@ -34,13 +34,15 @@ def patch(
     attn_varlen: bool = True,
     unpad: bool = True,
     skip_unlabelled: bool = True,
+    attn: bool = True,
 ) -> PatchReport:
     """Changes this instance, in place. Each switch is named after its op; `add_rms_norm` follows `rms_norm` by default.
 
     `causal_mask` leaves out the mask where attention is plainly causal.
     `recompute` is the share of the MLPs that compute a large gate again in the backward rather than hold it.
     In training, `attn_varlen` attends within documents and windows with no mask, `unpad` leaves padding out of the
-    layers, and `skip_unlabelled` leaves rows with no label out of the head.
+    layers, and `skip_unlabelled` leaves rows with no label out of the head. `attn` dispatches the attention of other
+    calls that need no mask.
     """
     switches = {
         "rms_norm": rms_norm,
@@ -54,6 +56,7 @@ def patch(
         "attn_varlen": attn_varlen,
         "unpad": unpad,
         "skip_unlabelled": skip_unlabelled,
+        "attn": attn,
     }
     for name, value in switches.items():
         if not isinstance(value, bool):
@@ -106,9 +109,12 @@ _METHODS = {
 }
 
 
+def _interface_obstacle(module: Module, part: Part) -> str | None:
+    return swap.obstacle(module, part.stock) or attention.interface_obstacle(part.stock)
+
+
 def _varlen_obstacle(module: Module, part: Part) -> str | None:
-    stock = part.stock
-    return swap.obstacle(module, stock) or attention.interface_obstacle(stock) or tokenwise.attention_obstacle(module)
+    return _interface_obstacle(module, part) or tokenwise.documents_obstacle(module.config)
 
 
 class _Patcher:
@@ -143,8 +149,9 @@ class _Patcher:
         rotary = self._takes("rope", name, swap.obstacle(module, part.stock) or attention.rotation_obstacle(part.stock))
         unused = None if "linear_cross_entropy" in self.report.replaced else _NEEDS_FUSED_LOSS
         varlen = self._takes("attn_varlen", name, unused or _varlen_obstacle(module, part))
-        if rotary or varlen:
-            swap.swap(module, part.stock, attention.attention_forward, rotary, varlen)
+        dense = self._takes("attn", name, _interface_obstacle(module, part) or tokenwise.rows_obstacle(module.config))
+        if rotary or varlen or dense:
+            swap.swap(module, part.stock, attention.attention_forward, rotary, varlen or dense)
 
     def mlp(self, name: str, module: Module, part: Part) -> None:
         gate = mlp.gate_of(module)
@@ -154,8 +161,9 @@ class _Patcher:
 
     def base(self, name: str, module: Module, part: Part) -> None:
         reason = swap.obstacle(module, part.stock) or rebinding_obstacle(part.stock.forward, mask.MASK)
-        if self._takes("causal_mask", name, reason):
-            swap.swap(module, part.stock, mask.base_forward)
+        causal, dense = self._takes("causal_mask", name, reason), self._switches["attn"] and not reason
+        if causal or dense:
+            swap.swap(module, part.stock, mask.base_forward, causal, dense, self._switches["attn_varlen"])
 
     def head(self, name: str, module: Any, part: Part) -> None:
         reason = swap.obstacle(module, part.stock) or head.loss_obstacle(module)

@@ -1,32 +1,36 @@
-"""Whether a model computes the same when its tokens are laid out another way."""
+"""Whether a model computes the same with no masks, or when its tokens are laid out another way."""
 
+import types
 from typing import Any
 
+import torch.nn.functional as F
 from torch.nn import Module
 
-from popcorn.hf.attention import takes_documents
+from popcorn.hf.attention import takes_no_mask
+from popcorn.hf.packing import FLASH
 
 # Their layers treat each token alone, attention aside.
 _LAYER_HOMES = ("torch.", "transformers.", "peft.", "bitsandbytes.", "torchao.", "popcorn.")
 # Their hooks gather weights, collect outputs when asked to, and make the embeddings require a gradient.
 _HOOK_HOMES = ("torch.distributed.fsdp", "transformers.utils.output_capturing", "transformers.modeling_utils")
+# Eager attention is each model's own, and is not registered.
+_ATTENTION_HOMES = {"eager": None, "sdpa": "transformers.integrations.sdpa_attention"}
+_ATTENTION_HOMES |= dict.fromkeys(FLASH, "transformers.integrations.flash_attention")
 _DYNAMIC_ROPES = ("dynamic", "longrope")
 
 
 def is_tokenwise(root: Module) -> bool:
     """Whether it holds no code of someone else's, which may expect the batch's shape, and none that is compiled."""
-    for module in root.modules():
-        own = vars(module)
-        if "forward" in own or own.get("_compiled_call_impl") or not _is_from(type(module).forward, _LAYER_HOMES):
+    return all(map(_is_known, root.modules()))
+
+
+def _is_known(module: Module) -> bool:
+    own = vars(module)
+    if "forward" in own or own.get("_compiled_call_impl") or not _is_from(type(module).forward, _LAYER_HOMES):
+        return False
+    for hooks in (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks):
+        if hooks and not all(_is_from(hook, _HOOK_HOMES) for hook in hooks.values()):
             return False
-        for hooks in (
-            module._forward_pre_hooks,
-            module._forward_hooks,
-            module._backward_pre_hooks,
-            module._backward_hooks,
-        ):
-            if hooks and not all(_is_from(hook, _HOOK_HOMES) for hook in hooks.values()):
-                return False
     return True
 
 
@@ -34,27 +38,48 @@ def _is_from(function: Any, homes: tuple[str, ...]) -> bool:
     return str(getattr(function, "__module__", "")).startswith(homes)
 
 
-def attention_obstacle(attention: Any) -> str | None:
-    """Why causal attention within documents may not be what this module computes."""
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+def attention_obstacle(config: Any) -> str | None:
+    """Why Popcorn's causal attention may not be what this model computes."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    config = attention.config
-    if getattr(attention, "attn_logit_softcapping", None) is not None:
-        return "its attention has a soft cap"
-    if config._attn_implementation != "sdpa" or ALL_ATTENTION_FUNCTIONS["sdpa"] is not sdpa_attention_forward:
-        return "its attention is not transformers' sdpa"
-    if attention.attention_dropout:
-        return "its attention has dropout"
+    name = config._attn_implementation
+    function = ALL_ATTENTION_FUNCTIONS.get(name)
+    home = function and getattr(function, "__globals__", {}).get("__name__", "")
+    if name not in _ATTENTION_HOMES or home != _ATTENTION_HOMES[name]:
+        return "its attention is not transformers' sdpa, eager or flash attention"
+    # Context parallelism does this.
+    if name == "sdpa" and not isinstance(F.scaled_dot_product_attention, types.BuiltinFunctionType):
+        return "something else has replaced torch's scaled_dot_product_attention"
     both_ways = getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True)
-    if both_ways or not attention.is_causal:
-        return "its attention is not causal"
+    return "its attention is not causal" if both_ways else None
+
+
+def rows_obstacle(config: Any) -> str | None:
+    """Why `attn` cannot stand in for its attention over whole rows."""
+    return "flash attention needs no mask" if config._attn_implementation in FLASH else attention_obstacle(config)
+
+
+def documents_obstacle(config: Any) -> str | None:
     # The parameters may be nested by layer type.
     if any(name in str(config.rope_parameters) for name in _DYNAMIC_ROPES):
         return "its rotary embedding follows the batch's length"
-    return None
+    return attention_obstacle(config)
+
+
+def _attends_causally(layer: Any, config: Any) -> bool:
+    attention: Any = getattr(layer, "self_attn", None)
+    return takes_no_mask(attention) and attention.is_causal and attention.config is config and _is_known(attention)
 
 
 def may_use_documents(base: Any) -> bool:
-    attentions = (getattr(layer, "self_attn", None) for layer in base.layers)
-    return all(takes_documents(each) and not attention_obstacle(each) for each in attentions) and is_tokenwise(base)
+    config = base.config
+    causal = all(_attends_causally(layer, config) for layer in base.layers)
+    return causal and not documents_obstacle(config) and is_tokenwise(base)
+
+
+def may_leave_out_masks(base: Any) -> bool:
+    """Only a layer and its attention see a mask, or the weights that eager attention returns."""
+    config = base.config
+    return not rows_obstacle(config) and all(
+        _attends_causally(each, config) and _is_known(each) for each in base.layers
+    )

@@ -1,7 +1,8 @@
 """Layers for hand-written models. Each loads the state dict of the torch layer that it stands in for."""
 
+from popcorn.nn import functional
 from popcorn.nn.loss import LinearCrossEntropyLoss
 from popcorn.nn.mlp import SwiGLUMLP
 from popcorn.nn.norm import LayerNorm, RMSNorm
 
-__all__ = ["LayerNorm", "LinearCrossEntropyLoss", "RMSNorm", "SwiGLUMLP"]
+__all__ = ["LayerNorm", "LinearCrossEntropyLoss", "RMSNorm", "SwiGLUMLP", "functional"]

@@ -1,0 +1,51 @@
+"""The attention function of a patched model, for a call that has no mask."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from popcorn.hf.documents import DOCUMENTS, Documents
+from popcorn.kernels import attn
+from popcorn.kernels._precision import common_dtype
+
+# The keyword that stands for a causal mask over whole rows. It says whether their shape is likely to come again.
+STEADY = "popcorn_steady"
+
+
+def attend(own: Callable[..., Any], module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Any:
+    """One of transformers' attention functions, once it has the model's `own`."""
+    documents: Documents | None = options.pop(DOCUMENTS, None)
+    steady, softcap, keys = options.pop(STEADY, None), options.get("softcap"), k.shape[2]
+    if softcap is not None and module.config._attn_implementation == "sdpa":
+        _try_soft_cap(own)
+        softcap = None
+    # The mask that this stands in for takes its window from the config.
+    window = options.get("sliding_window") and module.config.sliding_window
+    window = window if window and window < (keys if documents is None else documents.longest) else None
+    if documents is not None and documents.dense and window is None:
+        if steady is not None:
+            documents = None
+        elif module.config._attn_implementation == "sdpa":
+            return own(module, q, k, v, None, **options)
+    if documents is None and window is None and not steady:
+        # cuDNN builds a plan for each new length. It takes no window, even one that hides nothing.
+        window = keys
+    settings = True, options["scaling"], window, softcap, None, options.get("dropout", 0.0)
+    function = attn if documents is None else documents.attend
+    inputs = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    if q.dtype is k.dtype is v.dtype and not torch.is_autocast_enabled(q.device.type):
+        return function(*inputs, *settings), None
+    # Casting here lets one set of evidence serve every mix of weights and autocast.
+    dtype = common_dtype(q, k, v)
+    with torch.autocast(q.device.type, enabled=False):
+        return function(*(each.to(dtype) for each in inputs), *settings), None
+
+
+@functools.cache
+def _try_soft_cap(sdpa: Callable[..., Any]) -> None:
+    """Some releases' function ignores a soft cap, and others raise. The patched model does as they do."""
+    token = torch.zeros(1, 1, 1, 8, device="cpu")
+    sdpa(None, token, token, token, None, softcap=1.0)
