@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from popcorn.backends.popcorn import glu, linear_loss, loss, mlp, norm, rotary, softmax
+from popcorn.backends.popcorn.lora import mlp as lora_mlp
 from popcorn.declare.spec import Arguments
 from popcorn.declare.split import Backward, Names, Split
 from popcorn.kernels._adapting import product_dtype
@@ -205,6 +206,30 @@ def _mlp() -> Split:
     return Split(forward, residuals, lambda needed: names, backward)
 
 
+def _lora_mlp() -> Split:
+    names = ("x", *(f"{layer}_{part}" for layer in ("gate", "up", "down") for part in ("weight", "a", "b")))
+
+    def forward(given: Arguments, needed: Names) -> Results:
+        x, *parameters = (given[name] for name in names)
+        y, state = lora_mlp.forward(x, parameters, given["scale"], given["gate"] == "geglu")
+        return [y], [state.low, state.gate, state.up]
+
+    def residuals(given: Arguments, needed: Names) -> list[Tensor]:
+        x, dtype = given["x"], common_dtype(given["x"], *(given[name] for name in names[1::3]))
+        widths = (given["gate_a"].shape[0] + given["up_a"].shape[0], *[given["up_weight"].shape[0]] * 2)
+        return [x.new_empty((_rows(x), width), dtype=dtype) for width in widths]
+
+    def backward(step: Backward) -> dict[str, Any]:
+        given = step.arguments
+        x, *parameters = (given[name] for name in names)
+        state = lora_mlp.State.resumed(x, parameters, given["scale"], *step.residuals)
+        wanted = [given[name].dtype if name in step.needed else None for name in names[1:]]
+        found = state.gradients(step.upstream[0], given["gate"] == "geglu", "x" in step.needed, wanted)
+        return dict(zip(names, found, strict=True))
+
+    return Split(forward, residuals, lambda needed: names, backward)
+
+
 SPLITS = {
     "rms_norm": _norm(lambda given: norm.RMS),
     "layer_norm": _norm(lambda given: norm.CENTRED),
@@ -220,4 +245,5 @@ SPLITS = {
     "linear_cross_entropy": _linear_loss(),
     "swiglu_mlp": _mlp(),
     "momoe": _mlp(),
+    "lora_mlp": _lora_mlp(),
 }

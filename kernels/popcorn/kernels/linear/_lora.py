@@ -1,0 +1,62 @@
+"""What the ops around a low-rank adapter share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from popcorn import Domain, Free, Projection, Sizes, Use
+from popcorn.declare.spec import Dims
+from popcorn.kernels._precision import common_dtype
+
+SCALE = {"scale": Free(probe=0.7)}
+# The products are cuBLAS's, whose paths the widths and the far case reach.
+_UNCHECKED = dict.fromkeys(("long", "many", "broad", "wide", "wide-odd", "widest", "huge"))
+
+
+@dataclass(frozen=True)
+class _BaseWeight(Projection):
+    usually_frozen: ClassVar[bool] = True
+
+
+def _adapters(prefixes: Sequence[str]) -> tuple[str, ...]:
+    return tuple(prefix + factor for prefix in prefixes for factor in "ab")
+
+
+def lora_inputs(*prefixes: str) -> dict[str, Domain]:
+    weights: dict[str, Domain] = {f"{prefix}weight": _BaseWeight() for prefix in prefixes}
+    return weights | dict.fromkeys(_adapters(prefixes), Projection())
+
+
+def lora_sizes(
+    prefixes: Sequence[str],
+    model: Dims,
+    aligned: Dims,
+    odd: Dims,
+    variant: Mapping[str, Any] | None = None,
+    scratch: tuple[str, ...] = (),
+) -> Sizes:
+    """PEFT keeps adapters in float32. `variant` is another setting that models call as often as the usual one."""
+    projected = ("x", *(name for name, value in (variant or {}).items() if value is True))
+    usual = Use({}, _adapters(prefixes), tokens=(1, 2048), mixed_at=("aligned",), projected=("x",))
+    other = [usual._replace(changes=variant, tokens=(), projected=projected)] if variant else []
+    checks = {"aligned": aligned, "odd": odd, **_UNCHECKED}
+    return Sizes(models=[model], checks=checks, scratch=scratch, tokens=(1, 256, 2048), uses=[usual, *other])
+
+
+def adapted(
+    x: Tensor, projections: Sequence[tuple[Tensor, Tensor, Tensor]], scale: float, dropped: Tensor | None = None
+) -> list[Tensor]:
+    """Each projection is a weight and its adapter's two factors. As in PEFT, an adapter keeps a wider dtype."""
+    dtype = common_dtype(x, *(weight for weight, _, _ in projections))
+    inner = common_dtype(x, *(factor for _, *factors in projections for factor in factors))
+    source = (x if dropped is None else dropped).to(inner)
+    x = source if dropped is None and inner is dtype else x.to(dtype)
+    results = []
+    for weight, a, b in projections:
+        update = F.linear(F.linear(source, a.to(inner)) * scale, b.to(inner))
+        # The large product comes last, so that a checkpoint's recomputation may stop before it.
+        results.append((F.linear(x, weight.to(dtype)) + update).to(dtype))
+    return results
