@@ -31,6 +31,7 @@ CONFIGS = {
     "phi3": {"partial_rotary_factor": 0.5},
 }
 OPS = ("rms_norm", "add_rms_norm", "rope", "swiglu", "geglu", "cross_entropy", "linear_cross_entropy")
+LORA_OPS = ("lora_linear", "lora_qkv", "lora_mlp")
 
 
 def build(kind="llama", **changes):

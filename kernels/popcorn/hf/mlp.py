@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from popcorn.call.settings import settings
+from popcorn.hf.lora import around_mlp
 from popcorn.hf.swap import Forward, is_plain
 from popcorn.kernels import geglu, swiglu
 from popcorn.nn.operand import operand, operand_dtype
@@ -58,7 +59,9 @@ def _may_recompute(down: Any, product: Tensor) -> bool:
     )
 
 
-def mlp_forward(stock: Any, gate_name: str, phi: bool, recompute: bool) -> Forward:
+def mlp_forward(stock: Any, gate_name: str, phi: bool, recompute: bool, lora: bool = False) -> Forward:
+    if lora:
+        return around_mlp(mlp_forward(stock, gate_name, phi, recompute), gate_name)
     gate = GATES[gate_name]
 
     def forward(self: Any, x: Any = None, hidden_states: Any = None) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -46,12 +47,17 @@ def lora_sizes(
     return Sizes(models=[model], checks=checks, scratch=scratch, tokens=(1, 256, 2048), uses=[usual, *other])
 
 
+def shared_dtype(*tensors: Tensor) -> torch.dtype:
+    """`common_dtype`, without a slow promotion for each of many tensors."""
+    return common_dtype(*{tensor.dtype: tensor for tensor in tensors}.values())
+
+
 def adapted(
     x: Tensor, projections: Sequence[tuple[Tensor, Tensor, Tensor]], scale: float, dropped: Tensor | None = None
 ) -> list[Tensor]:
     """Each projection is a weight and its adapter's two factors. As in PEFT, an adapter keeps a wider dtype."""
-    dtype = common_dtype(x, *(weight for weight, _, _ in projections))
-    inner = common_dtype(x, *(factor for _, *factors in projections for factor in factors))
+    dtype = shared_dtype(x, *(weight for weight, _, _ in projections))
+    inner = shared_dtype(x, *(factor for _, *factors in projections for factor in factors))
     source = (x if dropped is None else dropped).to(inner)
     x = source if dropped is None and inner is dtype else x.to(dtype)
     results = []

@@ -9,7 +9,7 @@ from torch import Tensor
 from popcorn.backends.popcorn import configs, glu
 from popcorn.backends.popcorn.lora.projections import Group, filled, flat, unflat, wanted_dtypes, without_autocast
 from popcorn.kernels._adapting import needs_grad, refuse_second_order
-from popcorn.kernels._precision import common_dtype
+from popcorn.kernels.linear._lora import shared_dtype
 
 
 class State(NamedTuple):
@@ -24,7 +24,7 @@ class State(NamedTuple):
 
     @staticmethod
     def of(x: Tensor, parameters: Sequence[Tensor], scale: float) -> "State":
-        dtype = common_dtype(x, *parameters[::3])
+        dtype = shared_dtype(x, *parameters[::3])
         first, rows = Group.of(parameters[:6], scale, dtype), flat(x, dtype)
         low, (gate, up) = first.shrink(rows), first.unwritten(rows.shape[:1])
         first.fill((gate, up), rows, low)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from popcorn.kernels._adapting import needs_grad, refuse_second_order
-from popcorn.kernels._precision import common_dtype
+from popcorn.kernels.linear._lora import shared_dtype
 from popcorn.torch_private import any_autocast
 
 _CUBLAS_WIDENS = torch.__version__ >= "2.8" and not torch.version.hip
@@ -128,7 +128,7 @@ def filled(function: Any, *arguments: Any) -> Any:
 def _begin(
     scale: float, x: Tensor, dropped: Tensor | None, parameters: Sequence[Tensor]
 ) -> tuple[Group, list[Tensor], Tensor, Tensor, Tensor]:
-    dtype = common_dtype(x, *parameters[::3])
+    dtype = shared_dtype(x, *parameters[::3])
     group, rows = Group.of(parameters, scale, dtype), flat(x, dtype)
     source = rows if dropped is None else flat(dropped, dtype)
     return group, group.unwritten(x.shape[:-1]), rows, source, group.shrink(source)

@@ -1,0 +1,125 @@
+"""Puts the adapted projections of an attention or an MLP on the LoRA ops.
+
+PEFT's layers are read at each call and never changed, so adapters may come, go and change after the patch.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Linear, Module
+
+from popcorn.call.recompute import Turn, current_region
+from popcorn.hf.lora_state import Adapted, all_modules_have_hooks, read
+from popcorn.hf.swap import Forward
+from popcorn.kernels import lora_linear, lora_mlp, lora_qkv
+from popcorn.nn.operand import operand_dtype
+from popcorn.torch_private import saving_hooks
+
+_QKV = ("q_proj", "k_proj", "v_proj")
+_MLP = ("gate_proj", "up_proj", "down_proj")
+_PROJECTIONS = frozenset((*_QKV, *_MLP, "o_proj", "qkv_proj", "gate_up_proj"))
+
+
+def obstacles(module: Module) -> dict[str, str | None]:
+    """For each projection that has a LoRA adapter now, why PEFT's own forward would run."""
+    layers = {name: each for name, each in module.named_children() if name in _PROJECTIONS and hasattr(each, "lora_A")}
+    return {name: state if isinstance(state := read(layer), str) else None for name, layer in layers.items()}
+
+
+def _adapted(module: Module) -> dict[str, Adapted]:
+    # Compiled code keeps PEFT's layers, whose casts and adds Inductor fuses.
+    if torch.compiler.is_compiling():
+        return {}
+    layers = {name: each for name, each in module._modules.items() if type(each) is not Linear and name in _PROJECTIONS}
+    if not layers:
+        return {}
+    region = saving_hooks(True) and current_region()
+    turn = region.turn("lora") if region else Turn("lora")
+    if fused := turn.run:
+        # A checkpoint's recomputation must save what its forward did, though hooks have come or gone since.
+        states = {name: read(layer, lambda _: True) for name, layer in layers.items() if fused(name)}
+    else:
+        states = {} if all_modules_have_hooks() else {name: read(layer) for name, layer in layers.items()}
+    adapted = {name: state for name, state in states.items() if type(state) is Adapted}
+    turn.run = fused or frozenset(adapted).__contains__
+    return adapted
+
+
+def _operand(x: Tensor) -> Tensor:
+    dtype = operand_dtype(x)
+    return x if x.dtype is dtype else x.to(dtype)
+
+
+def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + bias.to(y.dtype)
+
+
+def _project(layer: Adapted, x: Tensor) -> Tensor:
+    x = _operand(x)
+    # A CPU's usual dropout would round 1 / (1 - p) to the input's dtype.
+    dropped = torch.native_dropout(x, layer.dropout, True)[0] if layer.dropout else None
+    return _biased(lora_linear(x, layer.weight, layer.a, layer.b, layer.scale, dropped), layer.bias)
+
+
+def _sharing(adapted: Mapping[str, Adapted], names: Sequence[str]) -> list[Adapted]:
+    """These layers, if all are adapted. With dropout they would each read another input."""
+    layers = [adapted[name] for name in names if name in adapted and not adapted[name].dropout]
+    return layers if len(layers) == len(names) else []
+
+
+def _arguments(layers: Sequence[Adapted]) -> tuple[Any, ...]:
+    """Each layer's three tensors, then the one scale that an op takes."""
+    first, second, third = layers
+    if first.scale == second.scale == third.scale:
+        return *first[:3], *second[:3], *third[:3], first.scale
+    return *(tensor for each in layers for tensor in (each.weight, each.a, each.b * each.scale)), 1.0
+
+
+def _shared_qkv(layers: Sequence[Adapted]) -> dict[str, Callable[[Tensor], Tensor]]:
+    """Whichever is called first computes all three, and the others collect their results."""
+    waiting: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def project(place: int, x: Tensor) -> Tensor:
+        if place not in waiting or waiting[place][0] is not x:
+            waiting.update({at: (x, y) for at, y in enumerate(lora_qkv(_operand(x), *_arguments(layers)))})
+        return _biased(waiting.pop(place)[1], layers[place].bias)
+
+    return {name: functools.partial(project, place) for place, name in enumerate(_QKV)}
+
+
+def _stand_in(module: Module, adapted: Mapping[str, Adapted]) -> Module:
+    """A shallow copy for one call, whose adapted projections are the ops. Other threads still see the module."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), **{name: functools.partial(_project, layer) for name, layer in adapted.items()})
+    if layers := _sharing(adapted, _QKV):
+        vars(copy).update(_shared_qkv(layers))
+    return copy
+
+
+def around_attention(inner: Forward) -> Forward:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if adapted := _adapted(self):
+            # Someone else's attention function may know the module by its identity, or keep state on it.
+            function = ALL_ATTENTION_FUNCTIONS.get(self.config._attn_implementation)
+            if function is None or getattr(function, "__module__", "").startswith("transformers."):
+                self = _stand_in(self, adapted)
+        return inner(self, *args, **kwargs)
+
+    return forward
+
+
+def around_mlp(inner: Forward, gate: str) -> Forward:
+    def forward(self: Any, x: Any = None, hidden_states: Any = None) -> Any:
+        x = hidden_states if x is None else x
+        if not (adapted := _adapted(self)):
+            return inner(self, x)
+        if (layers := _sharing(adapted, _MLP)) and all(each.bias is None for each in layers):
+            return lora_mlp(_operand(x), *_arguments(layers), gate)
+        return inner(_stand_in(self, adapted), x)
+
+    return forward
