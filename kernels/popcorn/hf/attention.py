@@ -10,6 +10,7 @@ from torch import Tensor
 
 from popcorn.hf.attending import STEADY, attend
 from popcorn.hf.documents import DOCUMENTS
+from popcorn.hf.lora import around_attention
 from popcorn.hf.rebind import rebinding_obstacle, rebound
 from popcorn.hf.swap import Forward, recipe
 from popcorn.kernels import rope
@@ -50,7 +51,9 @@ def interface_obstacle(stock: Any) -> str | None:
     return rebinding_obstacle(stock.forward, FUNCTIONS) or rebinding_obstacle(stock.forward, "get_interface")
 
 
-def attention_forward(stock: Any, rotary: bool = True, unmasked: bool = False) -> Forward:
+def attention_forward(stock: Any, rotary: bool = True, unmasked: bool = False, lora: bool = False) -> Forward:
+    if lora:
+        return around_attention(attention_forward(stock, rotary, unmasked))
     rotation = {ROTATION: rotate} if rotary else {}
     usual = rebound(stock.forward, **rotation)
     if not unmasked:
@@ -67,4 +70,4 @@ def attention_forward(stock: Any, rotary: bool = True, unmasked: bool = False) -
 
 
 def takes_no_mask(module: Any) -> bool:
-    return recipe(module)[::2] == (attention_forward, True)
+    return recipe(module)[:3:2] == (attention_forward, True)

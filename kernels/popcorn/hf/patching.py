@@ -8,7 +8,7 @@ from typing import Any
 from torch.nn import Module
 
 from popcorn import ArgumentError
-from popcorn.hf import attention, head, mask, mlp, norms, swap, tokenwise
+from popcorn.hf import attention, head, lora, mask, mlp, norms, swap, tokenwise
 from popcorn.hf.architectures import ARCHITECTURES, Part, recognise
 from popcorn.hf.rebind import rebinding_obstacle
 from popcorn.hf.report import PatchReport, UnsupportedModelError
@@ -35,6 +35,7 @@ def patch(
     unpad: bool = True,
     skip_unlabelled: bool = True,
     attn: bool = True,
+    lora: bool = True,
 ) -> PatchReport:
     """Changes this instance, in place. Each switch is named after its op; `add_rms_norm` follows `rms_norm` by default.
 
@@ -43,6 +44,7 @@ def patch(
     In training, `attn_varlen` attends within documents and windows with no mask, `unpad` leaves padding out of the
     layers, and `skip_unlabelled` leaves rows with no label out of the head. `attn` dispatches the attention of other
     calls that need no mask.
+    `lora` fuses PEFT's adapters into their projections, whether they are added before or after.
     """
     switches = {
         "rms_norm": rms_norm,
@@ -57,6 +59,7 @@ def patch(
         "unpad": unpad,
         "skip_unlabelled": skip_unlabelled,
         "attn": attn,
+        "lora": lora,
     }
     for name, value in switches.items():
         if not isinstance(value, bool):
@@ -129,6 +132,12 @@ class _Patcher:
             self.report.replaced.setdefault(switch, []).append(name)
         return not reason
 
+    def _takes_adapters(self, name: str, module: Module, reason: str | None) -> bool:
+        """The report names the adapters that are there now, but the forward finds later ones too."""
+        for projection, obstacle in lora.obstacles(module).items():
+            self._takes("lora", f"{name}.{projection}", reason or obstacle)
+        return self._switches["lora"] and not reason
+
     def norm(self, name: str, module: Module, part: Part) -> None:
         if self._takes("rms_norm", name, swap.obstacle(module, part.stock)):
             swap.swap(module, part.stock, norms.norm_forward, part.architecture.gemma)
@@ -150,14 +159,19 @@ class _Patcher:
         unused = None if "linear_cross_entropy" in self.report.replaced else _NEEDS_FUSED_LOSS
         varlen = self._takes("attn_varlen", name, unused or _varlen_obstacle(module, part))
         dense = self._takes("attn", name, _interface_obstacle(module, part) or tokenwise.rows_obstacle(module.config))
-        if rotary or varlen or dense:
-            swap.swap(module, part.stock, attention.attention_forward, rotary, varlen or dense)
+        adapters = self._takes_adapters(name, module, swap.obstacle(module, part.stock))
+        if rotary or varlen or dense or adapters:
+            swap.swap(module, part.stock, attention.attention_forward, rotary, varlen or dense, adapters)
 
     def mlp(self, name: str, module: Module, part: Part) -> None:
         gate = mlp.gate_of(module)
         reason = swap.obstacle(module, part.stock) if gate else "its activation is neither SiLU nor the tanh GELU"
-        if self._takes(gate or ("geglu" if part.architecture.gemma else "swiglu"), name, reason):
-            swap.swap(module, part.stock, mlp.mlp_forward, gate, part.architecture.phi, module in self._recomputing)
+        switch = gate or ("geglu" if part.architecture.gemma else "swiglu")
+        gated = self._takes(switch, name, reason)
+        adapters = self._takes_adapters(name, module, None if gated else f"it needs {switch}")
+        if gated:
+            variant = (gate, part.architecture.phi, module in self._recomputing, adapters)
+            swap.swap(module, part.stock, mlp.mlp_forward, *variant)
 
     def base(self, name: str, module: Module, part: Part) -> None:
         reason = swap.obstacle(module, part.stock) or rebinding_obstacle(part.stock.forward, mask.MASK)
