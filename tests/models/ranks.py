@@ -1,12 +1,13 @@
 """What each of two gloo ranks runs. The ranks get batches of different sizes, and different kernels."""
 
+import contextlib
 import copy
 import datetime
 
 import peft
 import torch
 import torch.distributed as dist
-from tiny import assert_alike, batch, build, forced, padded, pair, step
+from tiny import LORA_OPS, assert_alike, batch, build, forced, padded, pair, step
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.distributed.tensor import DTensor, Replicate
@@ -22,6 +23,7 @@ def rank_main(rank, folder):
     # The second of these has no labels.
     whole_models(rank, [each | {"num_items_in_batch": 12} for each in (padded(), padded((2, 1)))])
     heads_with_collectives(rank)
+    adapters(rank)
     a_head_whose_output_is_rounded()
     dist.destroy_process_group()
 
@@ -98,6 +100,39 @@ def heads_with_collectives(rank):
         ids = batch(1, 99 if odd else 98)["input_ids"]
         for inputs in ({"input_ids": ids, "labels": ids}, *(unlabelled if odd else (short, short))):
             assert_alike(shards(model, inputs), shards(stock, inputs))
+
+
+def adapters(rank):
+    """Where each adapter is a unit of its own, as PEFT's wrapping policy makes it, PEFT's layers run."""
+
+    def gradients(style, patched):
+        model = build()
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        layers, mesh = list(model.model.layers), dist.init_device_mesh("cpu", (2,))
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+        if patched:
+            popcorn.patch(model)
+        factors = [module for name, module in model.named_modules() if name.endswith(("A.default", "B.default"))]
+        units = [*(factors if "factors" in style else ()), *layers]
+        if style == "ddp":
+            model = torch.nn.parallel.DistributedDataParallel(model)
+        elif "fsdp1" in style:
+            policy = CustomPolicy(lambda module: module in units)
+            model = FullyShardedDataParallel(
+                model, auto_wrap_policy=policy, device_id=torch.device("cpu"), use_orig_params=True
+            )
+        else:
+            for unit in (*units, model):
+                fully_shard(unit, mesh=mesh)
+        with contextlib.ExitStack() as stack, popcorn.trace(quiet=True) as trace:
+            for name in LORA_OPS if rank else ():
+                stack.enter_context(popcorn.KERNELS[name]["popcorn"])
+            found = step(model, padded((7, 3) if rank else (2, 5)))
+        assert (trace.choices.keys() >= set(LORA_OPS)) == (patched and "factors" not in style)
+        return {name: each.to_local() if isinstance(each, DTensor) else each for name, each in found.items()}
+
+    for style in ["ddp", "fsdp1", "fsdp1 factors", "fsdp2", "fsdp2 factors"]:
+        assert_alike(gradients(style, True), gradients(style, False))
 
 
 def a_head_whose_output_is_rounded():

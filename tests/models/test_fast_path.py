@@ -26,20 +26,22 @@ MODES = [
     (False, False, {"skip_logits": True}),
     (False, False, {"labels": None}),
 ]
-OPS = (*tiny.OPS, "attn_varlen")
+OPS = (*tiny.OPS, *tiny.LORA_OPS, "attn_varlen")
 # Llama 2, with two tokens added, GPT-2, Llama 3, with one token added, and Gemma 2.
 VOCABULARIES = (32000, 32002, 50257, 128256, 128257, 256000)
 
 
 @functools.cache
 def traced():
-    """One case for each op and kind. Autocast reaches no patched op but the head, so a GPU gives the same kinds."""
+    """One case for each op and kind. Autocast reaches only matrix products, so a GPU gives the same kinds."""
     with popcorn.trace(quiet=True) as trace:
         for family, weights, lora in itertools.product(tiny.CONFIGS, AUTOCASTS, (False, True)):
             model = tiny.build(family).to(weights)
             popcorn.patch(model)
             if lora:
-                model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))
+                # Training drops inputs, and evaluation does not.
+                adapters = peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.1)
+                model = peft.get_peft_model(model, adapters)
             for autocast, (training, grad, extra) in itertools.product(AUTOCASTS[weights], MODES):
                 with torch.set_grad_enabled(grad), torch.autocast("cpu", autocast, enabled=autocast is not None):
                     model.train(training)(**tiny.batch() | extra)
@@ -58,6 +60,9 @@ def at_real_sizes(name):
     cases = [case for (op, _), case in traced().items() if op == name]
     # No fused attention takes float32.
     cases = [case for case in cases if name != "attn_varlen" or case.dtypes["q"] != "float32"]
+    if name in tiny.LORA_OPS:
+        # With no autocast, float32 adapters on float16 weights stay in float32.
+        cases = [case for case in cases if case.autocast or case.dtypes["x"] != "float16"]
     assert len(cases) >= 6
     # At a few thousand rows a norm's time is the host's, and torch's own fused one wins.
     tokens = 4096 if "vocab" in first else 16384

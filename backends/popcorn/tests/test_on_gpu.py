@@ -22,7 +22,7 @@ def results(step):
 
 def training_step(name, tokens):
     op = KERNELS[name]
-    case = usual_case(op.spec, dims_for(op.spec, tokens, op.spec.sizes.models[1]), "bfloat16", grad=True)
+    case = usual_case(op.spec, dims_for(op.spec, tokens, op.spec.sizes.models[:2][-1]), "bfloat16", grad=True)
     return Step(op.spec, op["popcorn"], case, draw(op.spec, case, GPU))
 
 

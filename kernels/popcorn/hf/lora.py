@@ -16,7 +16,7 @@ from popcorn.hf.lora_state import Adapted, all_modules_have_hooks, read
 from popcorn.hf.swap import Forward
 from popcorn.kernels import lora_linear, lora_mlp, lora_qkv
 from popcorn.nn.operand import operand_dtype
-from popcorn.torch_private import saving_hooks
+from popcorn.torch_private import any_autocast, saving_hooks
 
 _QKV = ("q_proj", "k_proj", "v_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
@@ -49,8 +49,8 @@ def _adapted(module: Module) -> dict[str, Adapted]:
 
 
 def _operand(x: Tensor) -> Tensor:
-    dtype = operand_dtype(x)
-    return x if x.dtype is dtype else x.to(dtype)
+    """Cast here, autocast leaves fewer mixes of dtypes for an op to be proven on."""
+    return x.to(operand_dtype(x)) if any_autocast() else x
 
 
 def _biased(y: Tensor, bias: Tensor | None) -> Tensor:

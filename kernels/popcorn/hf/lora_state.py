@@ -33,9 +33,12 @@ def _is_pefts_linear(kind: type[Any], forward: Any) -> bool:
 
 
 def _parameters(linear: Any, unwatched: Callable[[Any], bool]) -> tuple[Tensor, Tensor | None] | None:
-    if type(linear) is not nn.Linear or not unwatched(linear) or type(weight := linear.weight) not in _PLAIN_TENSORS:
+    if type(linear) is not nn.Linear or not unwatched(linear):
         return None
-    return weight, linear.bias
+    # Reading a parameter as an attribute is slow, but FSDP1 may keep it as one.
+    own = linear._parameters
+    weight, bias = (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (linear.weight, linear.bias)
+    return (weight, bias) if type(weight) in _PLAIN_TENSORS else None
 
 
 def all_modules_have_hooks() -> bool:

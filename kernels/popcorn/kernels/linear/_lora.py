@@ -52,17 +52,22 @@ def shared_dtype(*tensors: Tensor) -> torch.dtype:
     return common_dtype(*{tensor.dtype: tensor for tensor in tensors}.values())
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A layer makes dozens, and `to` is slow to read its arguments."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype=dtype)
+
+
 def adapted(
     x: Tensor, projections: Sequence[tuple[Tensor, Tensor, Tensor]], scale: float, dropped: Tensor | None = None
 ) -> list[Tensor]:
     """Each projection is a weight and its adapter's two factors. As in PEFT, an adapter keeps a wider dtype."""
     dtype = shared_dtype(x, *(weight for weight, _, _ in projections))
     inner = shared_dtype(x, *(factor for _, *factors in projections for factor in factors))
-    source = (x if dropped is None else dropped).to(inner)
-    x = source if dropped is None and inner is dtype else x.to(dtype)
+    source = cast(x if dropped is None else dropped, inner)
+    x = source if dropped is None and inner is dtype else cast(x, dtype)
     results = []
     for weight, a, b in projections:
-        update = F.linear(F.linear(source, a.to(inner)) * scale, b.to(inner))
+        update = F.linear(F.linear(source, cast(a, inner)) * scale, cast(b, inner))
         # The large product comes last, so that a checkpoint's recomputation may stop before it.
-        results.append((F.linear(x, weight.to(dtype)) + update).to(dtype))
+        results.append(cast(F.linear(x, cast(weight, dtype)) + update, dtype))
     return results

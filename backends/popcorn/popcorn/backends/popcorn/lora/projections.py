@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from popcorn.kernels._adapting import needs_grad, refuse_second_order
-from popcorn.kernels.linear._lora import shared_dtype
+from popcorn.kernels.linear._lora import cast, shared_dtype
 from popcorn.torch_private import any_autocast
 
 _CUBLAS_WIDENS = torch.__version__ >= "2.8" and not torch.version.hip
@@ -20,7 +20,7 @@ Gradients = list[Tensor | None]
 
 
 def flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype).reshape(-1, tensor.shape[-1]).contiguous()
+    return cast(tensor, dtype).reshape(-1, tensor.shape[-1]).contiguous()
 
 
 def unflat(rows: Tensor | None, leading: Sequence[int]) -> Tensor | None:
@@ -46,17 +46,18 @@ class Group:
     def __init__(self, operands: Sequence[Tensor], scale: float) -> None:
         self.operands, self.scale = operands, scale
         self.a, self.weights, self.bs = operands[0], operands[1::2], operands[2::2]
+        self._ranks = [b.shape[0] for b in self.bs]
 
     @staticmethod
     def of(parameters: Sequence[Tensor], scale: float, dtype: torch.dtype) -> "Group":
         """`parameters` are each projection's weight, A and B."""
-        operands = [(parameters[1] if len(parameters) == 3 else torch.cat(parameters[1::3])).to(dtype).t()]
+        operands = [cast(parameters[1] if len(parameters) == 3 else torch.cat(parameters[1::3]), dtype).t()]
         for weight, b in zip(parameters[::3], parameters[2::3], strict=True):
-            operands += weight.to(dtype).t(), b.to(dtype).t()
+            operands += cast(weight, dtype).t(), cast(b, dtype).t()
         return Group(operands, scale)
 
     def _each(self, stacked: Tensor, axis: int) -> Sequence[Tensor]:
-        return (stacked,) if len(self.bs) == 1 else stacked.split_with_sizes([b.shape[0] for b in self.bs], axis)
+        return (stacked,) if len(self.bs) == 1 else stacked.split_with_sizes(self._ranks, axis)
 
     def shrink(self, rows: Tensor) -> Tensor:
         return rows.new_empty(rows.shape[0], self.a.shape[1]).addmm_(rows, self.a, beta=0, alpha=self.scale)
