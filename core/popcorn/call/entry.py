@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from popcorn.call import recompute
 from popcorn.call.router import Router
 from popcorn.call.settings import settings
+from popcorn.declare.binding import as_mask
 from popcorn.declare.options import Choice, Switch
 from popcorn.declare.spec import OpSpec, OptionParam, TensorParam
 from popcorn.torch_private import (
@@ -24,7 +25,7 @@ from popcorn.torch_private import (
 )
 
 _TEMPLATE = """\
-def __call__(_self, {parameters}):{tupled}
+def __call__(_self, {parameters}):{tupled}{masks}
     if _is_compiling():
         return _router.traced({named}, backend)
     if _now() > _router.next_look:
@@ -80,6 +81,7 @@ def _option_key(option: OptionParam) -> str:
 def generate_call(spec: OpSpec, router: Router) -> Callable[..., Any]:
     namespace: dict[str, Any] = {
         "_router": router,
+        "_as_mask": as_mask,
         "_lookup": router.decisions.get,
         "_scope": router.scope.stack.get,
         "_objective": settings.block_objective.get,
@@ -109,6 +111,7 @@ def generate_call(spec: OpSpec, router: Router) -> Callable[..., Any]:
     source = _TEMPLATE.format(
         parameters=", ".join([*parameters, *([] if starred else ["*"]), "backend=None, validate=False, bench=False"]),
         tupled="".join(_TUPLED.format(name=option.name) for option in spec.options if option.sequence),
+        masks="".join(f"\n    {name} = _as_mask({name})" for name in spec.masks),
         named="{" + ", ".join(f"{name!r}: {name}" for name in spec.signature.parameters) + "}",
         key=", ".join([*map(_tensor_key, spec.tensors), *map(_option_key, spec.options)]),
         autocast="_any_autocast() and _autocast_state()," if spec.follows_autocast else "",

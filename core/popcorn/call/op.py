@@ -8,7 +8,7 @@ import torch
 from popcorn.call.entry import generate_call
 from popcorn.call.router import Router
 from popcorn.call.scope import Forced
-from popcorn.declare.binding import name_arguments
+from popcorn.declare.binding import name_arguments, with_masks
 from popcorn.declare.manifest import FORWARD_ONLY, Limit
 from popcorn.declare.spec import OpSpec
 from popcorn.errors import ArgumentError, BackendUnavailableError
@@ -97,6 +97,7 @@ class Op:
         names = self.spec.positional + self.spec.keyword_only
         if torch.compiler.is_dynamo_compiling():
             arguments = {**self._defaults, **{names[place]: value for place, value in enumerate(args)}, **kwargs}
+            arguments = with_masks(self.spec, arguments)
         else:
             arguments = name_arguments(self.spec, args, kwargs)
         ran, result = self._router.lean(arguments)

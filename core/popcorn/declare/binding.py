@@ -21,7 +21,16 @@ def name_arguments(spec: OpSpec, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         raise ArgumentError(f"{spec.describe()}: {error}") from None
     bound.apply_defaults()
     lists = [option.name for option in spec.options if option.sequence and type(bound.arguments[option.name]) is list]
-    return {**bound.arguments, **{name: tuple(bound.arguments[name]) for name in lists}}
+    return with_masks(spec, {**bound.arguments, **{name: tuple(bound.arguments[name]) for name in lists}})
+
+
+def as_mask(value: Any) -> Any:
+    """Trainers make masks of integers or floats, in which all but 0 is true."""
+    return value != 0 if isinstance(value, Tensor) and value.dtype is not torch.bool else value
+
+
+def with_masks(spec: OpSpec, arguments: Arguments) -> Arguments:
+    return {**arguments, **{name: as_mask(arguments[name]) for name in spec.masks}}
 
 
 def bind(spec: OpSpec, arguments: Arguments, tensor_type: type[Any] = Tensor) -> tuple[Case, torch.device]:

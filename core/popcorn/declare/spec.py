@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from popcorn.declare.case import Case
-from popcorn.declare.domains import Boundaries, Domain
+from popcorn.declare.domains import Boundaries, Domain, Mask
 from popcorn.declare.options import Choice, Defaulted, Random, Role, Switch
 from popcorn.declare.shapes import Pattern, shape_of, show
 
@@ -137,11 +137,15 @@ class OpSpec:
     keyword_only: tuple[str, ...] = field(init=False)
     # Boundaries that may be int32 or int64. The judge tries both, so one pass covers both.
     either_width: tuple[str, ...] = field(init=False)
+    # Boolean masks. Numbers in their place are turned into bools, so one pass covers every dtype.
+    masks: tuple[str, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         by_name = tuple(name for name, p in self.signature.parameters.items() if p.kind is p.KEYWORD_ONLY)
         object.__setattr__(self, "keyword_only", by_name)
         object.__setattr__(self, "positional", tuple(name for name in self.signature.parameters if name not in by_name))
+        masks = (p.name for p in self.tensors if isinstance(p.domain, Mask) and p.dtype_label == "bool")
+        object.__setattr__(self, "masks", tuple(masks))
         boundaries = [param for param in self.tensors if isinstance(param.domain, Boundaries)]
         object.__setattr__(
             self, "either_width", tuple(p.name for p in boundaries if {"int32", "int64"} <= (p.dtypes or set()))
