@@ -92,7 +92,7 @@ def heads_with_collectives(rank):
 
     for style in ["fsdp1", "fsdp1 saved", "fsdp1 lora", "fsdp2 saved", "fsdp2 lora", "tensor parallel"]:
         vocab = 128256 if style == "fsdp1 saved" else 132
-        popcorn.nn.loss.SMALL_CHUNK = 99 * vocab // 3
+        popcorn.nn.chunks.SMALL_CHUNK = 99 * vocab // 3
         stock, model = sharded(style, vocab, False), sharded(style, vocab, True)
         # Tensor-parallel ranks share their batch.
         odd, short = rank and "fsdp" in style, batch(1, 5)

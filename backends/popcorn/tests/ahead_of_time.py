@@ -140,7 +140,8 @@ def demanding(spec, every):
 
 def lengths(spec):
     """One token, and counts on both sides of every multiple that Triton or a tile could notice."""
-    if spec.name not in ("rms_norm", "add_rms_norm", "rope", "swiglu", "geglu", "linear_cross_entropy"):
+    heads = ("linear_cross_entropy", "linear_logprobs")
+    if spec.name not in ("rms_norm", "add_rms_norm", "rope", "swiglu", "geglu", *heads):
         return []
     model = {name: min(size, 256) for name, size in spec.sizes.models[1].items()}
     counts = (48, 1, 2, 15, 16, 17, 33, 127, 128, 511, 513, 1000, 2051)

@@ -9,6 +9,8 @@ TRITON_OPS = [adapter.op for adapter in MANIFEST.adapters if not (adapter.plain_
 def shortened(spec, case):
     """The interpreter runs one program at a time, so it gets few rows and few experts."""
     fixed, tokens = spec.fixed_dims(case.dims), 3 if spec.tokens(case.dims) < 9 else 18 if "seq" in spec.dims else 6
+    if spec.name == "linear_logprobs":
+        tokens = 3
     if "experts" in fixed:
         top_k = min(fixed["top_k"], 2)
         fixed |= {"experts": 3, "top_k": top_k, "intermediate": fixed["intermediate"] % 128}

@@ -52,6 +52,28 @@ def test_a_head_in_several_chunks(dtype, triton_device, monkeypatch):
     assert verdict.status == "pass", verdict.reason
 
 
+@pytest.mark.parametrize(("dtype", "stats"), [("bfloat16", True), ("float32", True), ("float16", False)])
+def test_log_probabilities_in_several_slices(dtype, stats, triton_device, monkeypatch):
+    monkeypatch.setattr("popcorn.backends.popcorn.logprobs.SLICE_BYTES", 1)
+    op, changes = KERNELS["linear_logprobs"], {"bias": True, "return_stats": stats, "softcap": 4.0, "temperature": 0.7}
+    case = usual_case(op.spec, {"...": 6, "hidden": 4, "vocab": 523}, dtype, True, changes)
+    verdict = verdict_on(op, case, triton_device, thorough=False)
+    assert verdict.status == "pass", verdict.reason
+
+
+def test_log_probabilities_of_a_frozen_head_and_of_labels_out_of_range(triton_device):
+    # It imports Triton.
+    from torch.utils.flop_counter import FlopCounterMode
+
+    x, weight = torch.randn(3, 4, device=triton_device, requires_grad=True), torch.randn(8, 4, device=triton_device)
+    labels = torch.tensor([0, 2**40, -1], device=triton_device)
+    with FlopCounterMode(display=False) as counter:
+        found = KERNELS["linear_logprobs"](x, weight, labels, backend="popcorn")
+        found.sum().backward()
+    assert found.isnan().tolist() == x.grad.isnan().all(1).tolist() == [False, True, True]
+    assert counter.get_total_flops() == 3 * (2 * 3 * 4 * 8)
+
+
 def test_a_float32_weights_gradient_does_not_overflow_under_float16_autocast(triton_device):
     x, weight = torch.full((64, 8), 4.0, device=triton_device), torch.full((8, 8), 0.25, device=triton_device)
     down = weight.clone().requires_grad_()

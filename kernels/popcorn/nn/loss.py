@@ -6,16 +6,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from popcorn import ArgumentError
 from popcorn.declare.spec import HUGE
 from popcorn.kernels import cross_entropy, linear_cross_entropy
+from popcorn.nn.chunks import chunks_of, recomputed
+from popcorn.nn.logprobs import linear_logprobs
 from popcorn.nn.operand import operand
 
-USUAL_CHUNKS = 8
-# The logits in a chunk: a small one is not worth its calls, and a large one takes gigabytes.
-SMALL_CHUNK, LARGE_CHUNK = 2**22, 2**28
+
+def _check(label_smoothing: float, softcap: float | None) -> None:
+    if not 0 <= label_smoothing <= 1 or (softcap is not None and not softcap > 0):
+        raise ArgumentError(f"expected 0 <= label_smoothing <= 1 and softcap > 0, got {label_smoothing}, {softcap}")
 
 
 def chunked_loss(
@@ -29,7 +31,7 @@ def chunked_loss(
     softcap: float | None,
     *linear: Tensor,
 ) -> Tensor:
-    """The loss of `F.linear(head(x), *linear)`, where either step may be absent, a chunk of rows at a time.
+    """The mean or summed loss of `F.linear(head(x), *linear)`, where either step may be absent, in chunks of rows.
 
     The backward computes all that follows `head` again. `head` itself may have changed by then, so its result is held.
     """
@@ -39,30 +41,24 @@ def chunked_loss(
         return cross_entropy.reference(logits, targets, ignore_index, label_smoothing, "none", softcap)
 
     def chunk_losses(rows: Tensor, targets: Tensor) -> Any:
-        inputs = (rows if head is None else head(rows), targets, *linear)
-        return checkpoint(losses, *inputs, use_reentrant=False) if torch.is_grad_enabled() else losses(*inputs)
+        return recomputed(losses, rows if head is None else head(rows), targets, *linear)
 
     # Dynamo also needs these numbers read here, outside the checkpoint.
-    if not 0 <= label_smoothing <= 1 or (softcap is not None and not softcap > 0):
-        raise ArgumentError(f"expected 0 <= label_smoothing <= 1 and softcap > 0, got {label_smoothing}, {softcap}")
-    if x.shape[:-1] != labels.shape:
-        raise ArgumentError(f"expected labels of shape {list(x.shape[:-1])}, like the input, got {list(labels.shape)}")
-    rows, targets = x.reshape(labels.numel(), x.shape[-1]), labels.flatten()
-    count = USUAL_CHUNKS
-    if not torch.compiler.is_compiling():
-        logits = len(rows) * vocab
-        count = max(2, min(count, logits // SMALL_CHUNK), logits // LARGE_CHUNK)
-        chunks = list(zip(rows.tensor_split(count), targets.tensor_split(count), strict=True))
-    else:
-        # Equal chunks, so that one graph serves every length.
-        size = (rows.shape[0] + count - 1) // count + 1
-        spare = size * count - rows.shape[0]
-        rows, targets = F.pad(rows, (0, 0, 0, spare)), F.pad(targets, (0, spare), value=ignore_index)
-        chunks = list(zip(rows.unflatten(0, (count, size)), targets.unflatten(0, (count, size)), strict=True))
-    each = torch.cat([chunk_losses(*chunk) for chunk in chunks])
-    if reduction == "none":
-        return each[: labels.numel()].view(labels.shape)
+    _check(label_smoothing, softcap)
+    each = torch.cat([chunk_losses(*chunk) for chunk in chunks_of(x, labels, vocab, ignore_index)])
     return each.sum() / (labels != ignore_index).sum() if reduction == "mean" else each.sum()
+
+
+def _each_tokens_loss(
+    x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, ignored: int, smoothing: float, cap: float | None
+) -> Tensor:
+    _check(smoothing, cap)
+    if not smoothing:
+        chosen: Tensor = linear_logprobs(x, weight, labels, bias, ignored, softcap=cap)
+        return -chosen
+    chosen, _, _, mean, logsumexp = linear_logprobs(x, weight, labels, bias, ignored, softcap=cap, return_stats=True)
+    spread: Tensor = (logsumexp - mean).where(labels != ignored, 0.0)
+    return smoothing * spread - (1 - smoothing) * chosen
 
 
 def _chunked_linear(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
@@ -95,7 +91,7 @@ def linear_loss(
 ) -> Tensor:
     """The best admitted fused kernel, or else the reference in chunks."""
     if reduction == "none":
-        return _chunked_linear(x, weight, labels, bias, ignore_index, label_smoothing, reduction, softcap)
+        return _each_tokens_loss(x, weight, labels, bias, ignore_index, label_smoothing, softcap)
     # Asking for the mean alone lets one set of evidence serve both reductions.
     mean: Tensor = linear_cross_entropy.lean(
         x, weight, labels, bias, ignore_index, label_smoothing, "mean", softcap, otherwise=_without_kernel

@@ -111,6 +111,7 @@ LOSS_FEW_ROWS = 512
 LOSS_FORWARD_FEW_ROWS = Tile(32768, warps=32)
 LOSS_BACKWARD = _or_coarse(Tile(2048, warps=4))
 LOSS_IN_PLACE = Tile(16384, warps=16)
+LOGPROBS = _or_coarse(Tile(2048, warps=4), 2**13)
 RESCALE = _or_coarse(Tile(4096, warps=8, per_sm=16))
 
 

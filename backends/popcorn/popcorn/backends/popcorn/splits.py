@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from popcorn.backends.popcorn import glu, linear_loss, loss, mlp, norm, rotary, softmax
+from popcorn.backends.popcorn import glu, linear_loss, logprobs, loss, mlp, norm, rotary, softmax
 from popcorn.backends.popcorn.lora import mlp as lora_mlp
 from popcorn.declare.spec import Arguments
 from popcorn.declare.split import Backward, Names, Split
@@ -187,6 +187,35 @@ def _linear_loss() -> Split:
     return Split(forward, residuals, lambda needed: (), backward, traceable=True)
 
 
+def _logprobs() -> Split:
+    """The second residual is empty. It holds the product's dtype, since the backward runs outside autocast."""
+    inputs, names = ("x", "weight", "labels", "bias"), ("x", "weight", "bias")
+    options = ("ignore_index", "temperature", "softcap", "logit_scale", "return_stats")
+
+    def marker(given: Arguments) -> Tensor:
+        return given["x"].new_empty(0, dtype=product_dtype(given["x"], given["weight"]))
+
+    def setting(given: Arguments, marked: Tensor) -> logprobs.Setting:
+        return logprobs.Setting.of(marked.dtype, *(given[name] for name in options))
+
+    def forward(given: Arguments, needed: Names) -> Results:
+        marked = marker(given)
+        results, state = logprobs.forward(
+            given["x"], given["weight"], given["labels"], given["bias"], setting(given, marked)
+        )
+        return results, [state, marked]
+
+    def residuals(given: Arguments, needed: Names) -> list[Tensor]:
+        return [_floats(given["x"], _rows(given["x"]), logprobs.STATE_SIZE), marker(given)]
+
+    def backward(step: Backward) -> dict[str, Any]:
+        given, (state, marked) = step.arguments, step.residuals
+        saved, needed = (*map(given.get, inputs), state), [name in step.needed for name in names]
+        return dict(zip(names, logprobs.backward(saved, step.upstream, setting(given, marked), needed), strict=True))
+
+    return Split(forward, residuals, lambda needed: inputs, backward)
+
+
 def _mlp() -> Split:
     names = ("x", "gate_weight", "up_weight", "down_weight", "router_logits")
 
@@ -243,6 +272,7 @@ SPLITS = {
     "cross_entropy": _loss("labels", _for_labels),
     "selective_log_softmax": _loss("input_ids", _for_responses),
     "linear_cross_entropy": _linear_loss(),
+    "linear_logprobs": _logprobs(),
     "swiglu_mlp": _mlp(),
     "momoe": _mlp(),
     "lora_mlp": _lora_mlp(),
