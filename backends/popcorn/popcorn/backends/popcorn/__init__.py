@@ -12,6 +12,7 @@ _OPS_BY_MODULE = {
     "rotary": ("rope", "rotary_embedding"),
     "loss": ("cross_entropy", "selective_log_softmax"),
     "linear_loss": ("linear_cross_entropy",),
+    "logprobs": ("linear_logprobs",),
     "mlp": ("swiglu_mlp", "momoe"),
 }
 _ATTENTION_LIMITS = (HALF_PRECISION, multiple_of("head_dim", 8), at_most("head_dim", 256))
