@@ -13,7 +13,7 @@ from torch.nn import Module
 from popcorn.hf.wrappers import chain, home, redirected
 
 Forward = Callable[..., Any]
-# Takes the stock class and a variant's settings, and returns the new forward.
+# Takes the stock class and a variant's settings, and returns the new forward, which may bring `other_methods`.
 Maker = Callable[..., Forward]
 
 
@@ -35,6 +35,7 @@ def _subclass(base: Any, stock: Any, maker: Maker, variant: tuple[Any, ...]) -> 
     del functools.update_wrapper(forward, stock.forward, updated=()).__wrapped__
     vars(forward)["__signature__"] = inspect.signature(stock.forward)
     members = {"forward": forward, "_popcorn_base": base, "__module__": base.__module__, "__doc__": base.__doc__}
+    members |= getattr(patched, "other_methods", {})
     members["_popcorn_recipe"] = (maker, *variant)
     if base.__reduce_ex__ is object.__reduce_ex__:
         members["__reduce_ex__"] = reduce
