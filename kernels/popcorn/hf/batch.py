@@ -31,16 +31,27 @@ def tokens_of(given: dict[str, Any]) -> Tensor | None:
 
 
 class Batch:
-    """`given` is what to call the base model with. `varlen` and `unpad` are the switches."""
+    """`given` is what to call the base model with. `varlen` and `unpad` are the switches.
+
+    With `any_mode`, a call in evaluation or without gradients is laid out as one in training.
+    """
 
     def __init__(
-        self, base: Any, given: dict[str, Any], tokens: Tensor, targets: Tensor, varlen: bool, unpad: bool
+        self,
+        base: Any,
+        given: dict[str, Any],
+        tokens: Tensor,
+        targets: Tensor,
+        varlen: bool,
+        unpad: bool,
+        any_mode: bool = False,
     ) -> None:
         self.given, self._base, self._targets, self._device = given, base, targets, tokens.device
         self._kept: Tensor | None = None
         labelled = targets != given.get("ignore_index", -100)
         mask, positions = given.get("attention_mask"), given.get("position_ids")
-        varlen = varlen and _is_plain_training(base, given, targets.shape)
+        varlen = varlen and (any_mode or (base.training and torch.is_grad_enabled()))
+        varlen = varlen and _is_plain_call(base, given, targets.shape)
         if varlen and mask is not None:
             self._flags = Readback(torch.stack((labelled, mask.to(self._device, torch.bool))))
             if not self._flags.read()[1].all():
@@ -110,14 +121,12 @@ def _has_window(config: Any, length: int) -> bool:
     return window is not None and window < length and (not kinds or "sliding_attention" in kinds)
 
 
-def _is_plain_training(base: Any, given: dict[str, Any], shape: torch.Size) -> bool:
-    """Whether the call wants only a loss to differentiate, and all that it passes is understood."""
+def _is_plain_call(base: Any, given: dict[str, Any], shape: torch.Size) -> bool:
+    """Whether the call wants only the head's result, and all that it passes is understood."""
     mask, positions = given.get("attention_mask"), given.get("position_ids")
     others = (name for name, value in given.items() if name not in UNDERSTOOD and value is not None)
     return (
-        base.training
-        and torch.is_grad_enabled()
-        and all(name in _REQUESTS and given[name] is False for name in others)
+        all(name in _REQUESTS and given[name] is False for name in others)
         and not (base.config.output_hidden_states or base.config.output_attentions)
         and (mask is None or (type(mask) is Tensor and mask.shape == shape))
         and (positions is None or (type(positions) is Tensor and positions.shape in (shape, (1, shape[1]))))

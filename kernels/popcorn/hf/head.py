@@ -11,8 +11,10 @@ from torch import Tensor
 from popcorn import ArgumentError
 from popcorn.hf.batch import Batch, tokens_of
 from popcorn.hf.routes import head_route, in_place_of_product, takes_chunks
+from popcorn.hf.scoring import REQUEST
 from popcorn.hf.swap import Forward
 from popcorn.hf.tokenwise import is_tokenwise
+from popcorn.hf.trainers import WATCHED
 from popcorn.kernels import cross_entropy
 from popcorn.nn.loss import chunked_loss, linear_loss
 
@@ -40,6 +42,10 @@ def causal_forward(
 
     def forward(self: Any, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
         given = {**dict(zip(names, args, strict=False)), **kwargs}
+        if (request := getattr(self, REQUEST, None)) is not None:
+            if (answer := request(self, given)) is not None:
+                return answer
+            skip_logits = bool(skip_logits)
         labels, keep = given.pop("labels", None), given.pop("logits_to_keep", 0)
         if labels is None or self.loss_function is not ForCausalLMLoss or not (isinstance(keep, int) and keep == 0):
             if skip_logits:
@@ -64,6 +70,7 @@ def causal_forward(
         result = output_class(loss=loss, logits=logits, **passed_on)
         return result if (self.config.return_dict if as_object is None else as_object) else result.to_tuple()
 
+    vars(forward)["other_methods"] = WATCHED
     return forward
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch.nn import Module
 
 from popcorn import ArgumentError
-from popcorn.hf import attention, head, lora, mask, mlp, norms, swap, tokenwise
+from popcorn.hf import attention, head, lora, mask, mlp, norms, swap, tokenwise, trainers
 from popcorn.hf.architectures import ARCHITECTURES, Part, recognise
 from popcorn.hf.rebind import rebinding_obstacle
 from popcorn.hf.report import PatchReport, UnsupportedModelError
@@ -20,7 +20,7 @@ _ROUTE_NOTES = {"logits": "its lm_head has hooks, which must see the logits"}
 
 
 def patch(
-    model: Module,
+    model: Any,
     *,
     rms_norm: bool = True,
     add_rms_norm: bool | None = None,
@@ -36,6 +36,7 @@ def patch(
     skip_unlabelled: bool = True,
     attn: bool = True,
     lora: bool = True,
+    linear_logprobs: bool = True,
 ) -> PatchReport:
     """Changes this instance, in place. Each switch is named after its op; `add_rms_norm` follows `rms_norm` by default.
 
@@ -45,6 +46,7 @@ def patch(
     layers, and `skip_unlabelled` leaves rows with no label out of the head. `attn` dispatches the attention of other
     calls that need no mask.
     `lora` fuses PEFT's adapters into their projections, whether they are added before or after.
+    Given a trainer, it patches its model and its reference model; `linear_logprobs` then serves TRL's losses.
     """
     switches = {
         "rms_norm": rms_norm,
@@ -60,12 +62,16 @@ def patch(
         "skip_unlabelled": skip_unlabelled,
         "attn": attn,
         "lora": lora,
+        "linear_logprobs": linear_logprobs,
     }
     for name, value in switches.items():
         if not isinstance(value, bool):
             raise ArgumentError(f"patch: argument '{name}': expected True or False, got {value!r}")
     if not (isinstance(recompute, int | float) and 0 <= recompute <= 1):
         raise ArgumentError(f"patch: argument 'recompute': expected a share from 0 to 1, got {recompute!r}")
+    options = {**switches, "recompute": recompute}
+    if trainers.is_trainer(model):
+        return trainers.patch_trainer(model, options)
     _require_known(model)
     unpatch(model)
     parts = [(name, module, part) for name, module in model.named_modules() if (part := recognise(module))]
@@ -75,15 +81,19 @@ def patch(
     # Layers go first, since they check that their norm is still transformers' own. A head precedes its attentions.
     for name, module, part in sorted(parts, key=lambda each: each[2].role != "DecoderLayer"):
         getattr(patcher, _METHODS[part.role])(name, module, part)
+    trainers.remember(model, options, patcher.report)
     return patcher.report
 
 
-def unpatch(model: Module) -> None:
+def unpatch(model: Any) -> None:
     """Undoes `patch`. A model that is not patched is left as it is."""
+    if trainers.is_trainer(model):
+        return trainers.unpatch_trainer(model)
     if not isinstance(model, Module):
         raise ArgumentError(f"unpatch: expected a model, got {type(model).__name__}")
     for module in model.modules():
         if swap.is_swapped(module):
+            trainers.forget(module)
             swap.restore(module)
 
 
