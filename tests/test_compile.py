@@ -10,13 +10,19 @@ from popcorn import KERNELS
 from popcorn.backends.popcorn import MANIFEST
 from popcorn.declare.plan import check_cases, dims_for, usual_case
 from popcorn.declare.samples import draw
+from popcorn.kernels._attention_limits import HALF_PRECISION
 from popcorn.measure.trial import as_outputs, random_like
 
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
 # Building C++ takes seconds an op, so on a CPU the others stop at the traced forward and backward graphs.
 WITH_INDUCTOR = ("rms_norm", "rope", "linear_cross_entropy", "gla")
 READ_ON_THE_HOST = ("attn_varlen", "momoe")
-CALLS = [(name, None) for name in KERNELS] + [(adapter.op, "popcorn") for adapter in MANIFEST.adapters]
+# These calls are in float32. test_attention_layouts.py compiles the attention kernels.
+CALLS = [(name, None) for name in KERNELS] + [
+    (each.op, f"popcorn:{each.variant}" if each.variant else "popcorn")
+    for each in MANIFEST.adapters
+    if HALF_PRECISION not in each.limits
+]
 
 
 @pytest.fixture(autouse=True)

@@ -86,6 +86,25 @@ def test_a_lean_call_prefers_any_kernel_to_the_reference():
     assert op.calls == ["a"]
 
 
+def test_a_warm_lean_call_chooses_nothing_and_still_survives_a_kernel_that_raises(monkeypatch):
+    op, broken = new_op(), []
+
+    @op.register("a")
+    def kernel(x, weight, bias=None, gain=2.0):
+        return 1 / 0 if broken else scale(x, weight, bias, gain)
+
+    store_times(op, torch=1, a=50)
+    expected = op.lean(x, weight, otherwise=None)
+    with monkeypatch.context() as patch:
+        patch.setattr("popcorn.call.router.bind", None)
+        torch.testing.assert_close(op.lean(x, weight, otherwise=None), expected)
+    broken.append(True)
+    with pytest.warns(popcorn.FallbackWarning):
+        assert op.lean(x, weight, otherwise=lambda *_: "another way") == "another way"
+    with pytest.raises(popcorn.ArgumentError, match="weight"):
+        op.lean(x, otherwise=None)
+
+
 @pytest.fixture
 def frozen(tmp_path):
     op = new_op("a", "b")

@@ -3,7 +3,6 @@
 import inspect
 import linecache
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ from popcorn.torch_private import (
 )
 
 _TEMPLATE = """\
-def __call__(_self, {parameters}):{tupled}{masks}
+def __call__(_self, {parameters}, {choices}):{tupled}{masks}
     if _is_compiling():
         return _router.traced({named}, backend)
     if _now() > _router.next_look:
@@ -49,6 +48,15 @@ def __call__(_self, {parameters}):{tupled}{masks}
         return _run({passed})
     except _Exception as _error:
         return _router.recover(_error, _run, {named}, backend)[0]
+
+
+def _lean_key({parameters}):{tupled}{masks}
+    try:
+        _key = ("lean", {key}, _scope(), _grad_enabled(), {autocast} _objective(), _deterministic(), {transformed})
+        _hash(_key)
+    except (_AttributeError, _TypeError, _ValueError, _RuntimeError):
+        _key = None
+    return _key, {named}
 """
 _TUPLED = """
     if _isinstance({name}, _list):
@@ -78,7 +86,8 @@ def _option_key(option: OptionParam) -> str:
     return f"(None if {name} is None else {legal})" if role.off is None else f"{name} == {role.off!r}, {legal}"
 
 
-def generate_call(spec: OpSpec, router: Router) -> Callable[..., Any]:
+def generate_entries(spec: OpSpec, router: Router) -> dict[str, Any]:
+    """The members of the op's class. `_lean_key` gives a `lean` call's key, and its arguments by name."""
     namespace: dict[str, Any] = {
         "_router": router,
         "_as_mask": as_mask,
@@ -96,7 +105,7 @@ def generate_call(spec: OpSpec, router: Router) -> Callable[..., Any]:
         "_transformed": functorch_active,
         "_jit_tracing": jit_tracing,
         "_forward_ad": forward_ad,
-        **{f"_{builtin.__name__}": builtin for builtin in (isinstance, list, tuple)},
+        **{f"_{builtin.__name__}": builtin for builtin in (isinstance, list, tuple, hash)},
         **{f"_{error.__name__}": error for error in (AttributeError, TypeError, ValueError, RuntimeError, Exception)},
     }
     parameters, passed, starred = [], [], False
@@ -109,7 +118,8 @@ def generate_call(spec: OpSpec, router: Router) -> Callable[..., Any]:
         parameters.append(name if parameter.default is inspect.Parameter.empty else f"{name}=_default_{name}")
         passed.append(f"{name}={name}" if by_name else name)
     source = _TEMPLATE.format(
-        parameters=", ".join([*parameters, *([] if starred else ["*"]), "backend=None, validate=False, bench=False"]),
+        parameters=", ".join(parameters),
+        choices=("" if starred else "*, ") + "backend=None, validate=False, bench=False",
         tupled="".join(_TUPLED.format(name=option.name) for option in spec.options if option.sequence),
         masks="".join(f"\n    {name} = _as_mask({name})" for name in spec.masks),
         named="{" + ", ".join(f"{name!r}: {name}" for name in spec.signature.parameters) + "}",
@@ -121,6 +131,5 @@ def generate_call(spec: OpSpec, router: Router) -> Callable[..., Any]:
     filename = f"<popcorn entry of {spec.name}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     exec(compile(source, filename, "exec"), namespace)
-    call: Callable[..., Any] = namespace["__call__"]
-    call.__qualname__ = spec.name
-    return call
+    namespace["__call__"].__qualname__ = spec.name
+    return {"__call__": namespace["__call__"], "_lean_key": staticmethod(namespace["_lean_key"])}

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from popcorn.call.entry import generate_call
+from popcorn.call.entry import generate_entries
 from popcorn.call.router import Router
 from popcorn.call.scope import Forced
 from popcorn.declare.binding import name_arguments, with_masks
@@ -32,6 +32,8 @@ class Op:
             self, *args: Any, backend: str | None = None, validate: bool = False, bench: bool = False, **kwargs: Any
         ) -> Any: ...
 
+        def _lean_key(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]: ...
+
     def __init__(self, router: Router) -> None:
         self._router = router
         self.definition, self.spec = router.definition, router.spec
@@ -43,7 +45,7 @@ class Op:
     @staticmethod
     def create(spec: OpSpec) -> "Op":
         router = Router(OpDefinition(spec))
-        members = {"__call__": generate_call(spec, router), "__doc__": spec.reference.__doc__}
+        members = generate_entries(spec, router) | {"__doc__": spec.reference.__doc__}
         op: Op = type(spec.name, (Op,), members | {"__module__": spec.reference.__module__})(router)
         return op
 
@@ -97,10 +99,13 @@ class Op:
         names = self.spec.positional + self.spec.keyword_only
         if torch.compiler.is_dynamo_compiling():
             arguments = {**self._defaults, **{names[place]: value for place, value in enumerate(args)}, **kwargs}
-            arguments = with_masks(self.spec, arguments)
+            key, arguments = None, with_masks(self.spec, arguments)
         else:
-            arguments = name_arguments(self.spec, args, kwargs)
-        ran, result = self._router.lean(arguments)
+            try:
+                key, arguments = self._lean_key(*args, **kwargs)
+            except TypeError:
+                key, arguments = None, name_arguments(self.spec, args, kwargs)
+        ran, result = self._router.lean(key, arguments)
         return result if ran else self.spec.call(otherwise, arguments)
 
     def validate(

@@ -120,7 +120,7 @@ class Router:
         self._remember(key, run := impl.load(), generation)
         return result, run
 
-    def lean(self, arguments: Arguments) -> tuple[bool, Any]:
+    def lean(self, key: Any, arguments: Arguments) -> tuple[bool, Any]:
         """Whether a kernel ran, and its result."""
         if torch.compiler.is_dynamo_compiling():
             return self._from_graph(arguments, self.scope.mirror.forced, True)
@@ -128,10 +128,15 @@ class Router:
             self.look()
         region = saving_hooks(True) and recompute.current_region()
         turn = region.turn(self.spec.name) if region else recompute.Turn(self.spec.name)
-        if turn.run is None:
-            result, turn.run = self.miss(None, arguments, None, False, False, lean=True)
-        else:
-            result = None if turn.run is self.spec.reference else self.spec.call(turn.run, arguments)
+        if (run := turn.run or self.decisions.get(key)) is not None:
+            try:
+                result, turn.run = None if run is self.spec.reference else self.spec.call(run, arguments), run
+                return result is not None, result
+            except Exception as error:
+                # Below, the kernel raises again, and is blocked if another way works.
+                if turn.run or not _recoverable(error):
+                    raise
+        result, turn.run = self.miss(key, arguments, None, False, False, lean=True)
         return result is not None, result
 
     def checkpointed(

@@ -11,6 +11,8 @@ class Architecture(NamedTuple):
     name: str
     gemma: bool = False
     phi: bool = False
+    # Whether a norm of each head of the queries and keys comes just before the rotary embedding.
+    head_norms: bool = False
 
 
 ARCHITECTURES = {
@@ -19,9 +21,9 @@ ARCHITECTURES = {
         Architecture("Llama"),
         Architecture("Mistral"),
         Architecture("Qwen2"),
-        Architecture("Qwen3"),
+        Architecture("Qwen3", head_norms=True),
         Architecture("Gemma2", gemma=True),
-        Architecture("Gemma3", gemma=True),
+        Architecture("Gemma3", gemma=True, head_norms=True),
         Architecture("Phi3", phi=True),
     )
 }

@@ -5,43 +5,15 @@ import inspect
 import types
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from popcorn.hf.attending import STEADY, attend
 from popcorn.hf.documents import DOCUMENTS
 from popcorn.hf.lora import around_attention
 from popcorn.hf.rebind import rebinding_obstacle, rebound
+from popcorn.hf.rotation import ROTATION, rotate, with_head_norms
 from popcorn.hf.swap import Forward, recipe
-from popcorn.kernels import rope
 
-ROTATION = "apply_rotary_pos_emb"
 EAGER = "eager_attention_forward"
 FUNCTIONS = "ALL_ATTENTION_FUNCTIONS"
-
-
-def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
-    width = cos.shape[-1]
-    if width == q.shape[-1]:
-        return rope(q, k, cos, sin)
-    new_q, new_k = rope(q[..., :width], k[..., :width], cos, sin)
-    return torch.cat((new_q, q[..., width:]), -1), torch.cat((new_k, k[..., width:]), -1)
-
-
-def rotation_obstacle(stock: Any) -> str | None:
-    function = inspect.unwrap(stock.forward)
-    if reason := rebinding_obstacle(stock.forward, ROTATION):
-        return reason
-    generator = torch.Generator().manual_seed(0)
-    q, k, angles = (torch.randn(2, 3, 5, 8, generator=generator, device="cpu") for _ in range(3))
-    doubled = angles[:, 0, :, :4].repeat(1, 1, 2)
-    arguments = (q, k, doubled.cos(), doubled.sin())
-    try:
-        pairs = zip(function.__globals__[ROTATION](*arguments), rope.reference(*arguments), strict=True)
-        same = all(torch.allclose(theirs, ours, atol=1e-5) for theirs, ours in pairs)
-    except Exception:
-        same = False
-    return None if same else f"something else has replaced {ROTATION}"
 
 
 def interface_obstacle(stock: Any) -> str | None:
@@ -51,7 +23,11 @@ def interface_obstacle(stock: Any) -> str | None:
     return rebinding_obstacle(stock.forward, FUNCTIONS) or rebinding_obstacle(stock.forward, "get_interface")
 
 
-def attention_forward(stock: Any, rotary: bool = True, unmasked: bool = False, lora: bool = False) -> Forward:
+def attention_forward(
+    stock: Any, rotary: bool = True, unmasked: bool = False, lora: bool = False, head_norms: bool = False
+) -> Forward:
+    if head_norms:
+        return with_head_norms(attention_forward(stock, rotary, unmasked, lora))
     if lora:
         return around_attention(attention_forward(stock, rotary, unmasked))
     rotation = {ROTATION: rotate} if rotary else {}

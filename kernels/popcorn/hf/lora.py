@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn import Linear, Module
 
 from popcorn.call.recompute import Turn, current_region
-from popcorn.hf.lora_state import Adapted, all_modules_have_hooks, read
-from popcorn.hf.swap import Forward
+from popcorn.hf.lora_state import Adapted, read
+from popcorn.hf.stand_in import may_stand_in, stand_in
+from popcorn.hf.swap import Forward, all_modules_have_hooks
 from popcorn.kernels import lora_linear, lora_mlp, lora_qkv
 from popcorn.nn.operand import operand_dtype
 from popcorn.torch_private import any_autocast, saving_hooks
@@ -91,23 +92,17 @@ def _shared_qkv(layers: Sequence[Adapted]) -> dict[str, Callable[[Tensor], Tenso
 
 
 def _stand_in(module: Module, adapted: Mapping[str, Adapted]) -> Module:
-    """A shallow copy for one call, whose adapted projections are the ops. Other threads still see the module."""
-    copy = object.__new__(type(module))
-    vars(copy).update(vars(module), **{name: functools.partial(_project, layer) for name, layer in adapted.items()})
-    if layers := _sharing(adapted, _QKV):
-        vars(copy).update(_shared_qkv(layers))
-    return copy
+    each_alone = {name: functools.partial(_project, layer) for name, layer in adapted.items()}
+    layers = _sharing(adapted, _QKV)
+    return stand_in(module, {**each_alone, **_shared_qkv(layers)} if layers else each_alone)
 
 
 def around_attention(inner: Forward) -> Forward:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if adapted := _adapted(self):
-            # Someone else's attention function may know the module by its identity, or keep state on it.
-            function = ALL_ATTENTION_FUNCTIONS.get(self.config._attn_implementation)
-            if function is None or getattr(function, "__module__", "").startswith("transformers."):
-                self = _stand_in(self, adapted)
+        if (adapted := _adapted(self)) and may_stand_in(self, ALL_ATTENTION_FUNCTIONS):
+            self = _stand_in(self, adapted)
         return inner(self, *args, **kwargs)
 
     return forward

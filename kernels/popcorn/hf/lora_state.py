@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
 
 from popcorn.hf.swap import is_plain
 from popcorn.hf.wrappers import home
@@ -39,11 +38,6 @@ def _parameters(linear: Any, unwatched: Callable[[Any], bool]) -> tuple[Tensor, 
     own = linear._parameters
     weight, bias = (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (linear.weight, linear.bias)
     return (weight, bias) if type(weight) in _PLAIN_TENSORS else None
-
-
-def all_modules_have_hooks() -> bool:
-    forward = every_module._global_forward_hooks or every_module._global_forward_pre_hooks
-    return bool(forward or every_module._global_backward_hooks or every_module._global_backward_pre_hooks)
 
 
 def read(layer: Any, unwatched: Callable[[Any], bool] = is_plain) -> Adapted | str:

@@ -8,7 +8,7 @@ from typing import Any
 from torch.nn import Module
 
 from popcorn import ArgumentError
-from popcorn.hf import attention, head, lora, mask, mlp, norms, swap, tokenwise, trainers
+from popcorn.hf import attention, head, lora, mask, mlp, norms, rotation, swap, tokenwise, trainers
 from popcorn.hf.architectures import ARCHITECTURES, Part, recognise
 from popcorn.hf.rebind import rebinding_obstacle
 from popcorn.hf.report import PatchReport, UnsupportedModelError
@@ -37,6 +37,7 @@ def patch(
     attn: bool = True,
     lora: bool = True,
     linear_logprobs: bool = True,
+    norm_rope: bool = True,
 ) -> PatchReport:
     """Changes this instance, in place. Each switch is named after its op; `add_rms_norm` follows `rms_norm` by default.
 
@@ -63,6 +64,7 @@ def patch(
         "attn": attn,
         "lora": lora,
         "linear_logprobs": linear_logprobs,
+        "norm_rope": norm_rope,
     }
     for name, value in switches.items():
         if not isinstance(value, bool):
@@ -165,13 +167,15 @@ class _Patcher:
             swap.swap(module, part.stock, norms.layer_forward, architecture.gemma, architecture.phi, norm_class)
 
     def attention(self, name: str, module: Module, part: Part) -> None:
-        rotary = self._takes("rope", name, swap.obstacle(module, part.stock) or attention.rotation_obstacle(part.stock))
+        rotary = self._takes("rope", name, swap.obstacle(module, part.stock) or rotation.rotation_obstacle(part.stock))
         unused = None if "linear_cross_entropy" in self.report.replaced else _NEEDS_FUSED_LOSS
         varlen = self._takes("attn_varlen", name, unused or _varlen_obstacle(module, part))
         dense = self._takes("attn", name, _interface_obstacle(module, part) or tokenwise.rows_obstacle(module.config))
         adapters = self._takes_adapters(name, module, swap.obstacle(module, part.stock))
+        unfused = None if rotary and self._switches["rms_norm"] else "it needs rope and rms_norm"
+        head_norms = part.architecture.head_norms and self._takes("norm_rope", name, unfused)
         if rotary or varlen or dense or adapters:
-            swap.swap(module, part.stock, attention.attention_forward, rotary, varlen or dense, adapters)
+            swap.swap(module, part.stock, attention.attention_forward, rotary, varlen or dense, adapters, head_norms)
 
     def mlp(self, name: str, module: Module, part: Part) -> None:
         gate = mlp.gate_of(module)

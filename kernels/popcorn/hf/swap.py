@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.nn import Module
+from torch.nn.modules import module as every_module
 
 from popcorn.hf.wrappers import chain, home, redirected
 
@@ -99,3 +100,8 @@ def is_plain(module: Module) -> bool:
     """Whether nothing would notice if the module's work were done without calling it."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return not hooks and "forward" not in module.__dict__
+
+
+def all_modules_have_hooks() -> bool:
+    forward = every_module._global_forward_hooks or every_module._global_forward_pre_hooks
+    return bool(forward or every_module._global_backward_hooks or every_module._global_backward_pre_hooks)

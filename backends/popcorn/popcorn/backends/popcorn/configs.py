@@ -125,9 +125,9 @@ class AttentionTiles(NamedTuple):
 
 
 ATTENTION = {
-    64: AttentionTiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), apart=False),
-    128: AttentionTiles(Tile(64, 64, 4, 3), Tile(32, 64, 4, 3), Tile(32, 64, 4, 3), apart=False),
-    256: AttentionTiles(Tile(32, 128, 8, 3), Tile(32, 128, 8, 3), Tile(32, 64, 4, 3), apart=True),
+    64: AttentionTiles(Tile(64, 64, 4, 3), Tile(32, 64, 4, 4), Tile(64, 64, 4, 3)),
+    128: AttentionTiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(32, 64, 4, 4)),
+    256: AttentionTiles(Tile(64, 128, 8, 2), Tile(32, 128, 8, 3), Tile(32, 64, 8, 4)),
 }
 # With less shared memory than Hopper's, a shallower pipeline is not enough.
 ROOMY_SHARED_BYTES = 200 * 1024
