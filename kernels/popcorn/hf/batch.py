@@ -46,12 +46,14 @@ class Batch:
         unpad: bool,
         any_mode: bool = False,
     ) -> None:
-        self.given, self._base, self._targets, self._device = given, base, targets, tokens.device
+        self.given, self._targets, self._device = given, targets, tokens.device
         self._kept: Tensor | None = None
         labelled = targets != given.get("ignore_index", -100)
         mask, positions = given.get("attention_mask"), given.get("position_ids")
         varlen = varlen and (any_mode or (base.training and torch.is_grad_enabled()))
         varlen = varlen and _is_plain_call(base, given, targets.shape)
+        # It walks every module, so it comes before the wait, while the GPU still has work.
+        varlen = varlen and may_use_documents(base)
         if varlen and mask is not None:
             self._flags = Readback(torch.stack((labelled, mask.to(self._device, torch.bool))))
             if not self._flags.read()[1].all():
@@ -64,23 +66,19 @@ class Batch:
         elif varlen and (starts := document_starts(base, given, targets.shape, self._device)) is not None:
             self._flags = Readback(torch.stack((labelled, starts)))
             if self._flags.read()[1, :, 1:].any():
-                self._unpack()
+                self._attend_within(Documents(lengths_between(self._flags.read()[1]), self._device, packed=True))
                 return
         else:
             self._flags = Readback(labelled[None])
         rows, length = targets.shape
-        if varlen and _has_window(base.config, length) and may_use_documents(base):
+        if varlen and _has_window(base.config, length):
             self._attend_within(Documents([length] * rows, self._device, dense=True))
-
-    def _unpack(self) -> None:
-        if may_use_documents(self._base):
-            self._attend_within(Documents(lengths_between(self._flags.read()[1]), self._device, packed=True))
 
     def _leave_out_padding(self) -> None:
         labelled, real = self._flags.read()
         runs = (real & ~F.pad(real, (1, 0))[:, :-1]).sum(1)
         # A hole would shift the window, and a pad that must predict a label has to be computed.
-        if runs.max() != 1 or (labelled & ~real).any() or not may_use_documents(self._base):
+        if runs.max() != 1 or (labelled & ~real).any():
             return
         self._kept = real.flatten().nonzero()[:, 0]
         index, positions = to_device(self._kept, self._device), self.given.get("position_ids")

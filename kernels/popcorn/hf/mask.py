@@ -9,14 +9,18 @@ from typing import Any
 
 import torch
 
+from popcorn.hf.norms import relay_for
 from popcorn.hf.rebind import rebound
+from popcorn.hf.relay import RELAY
 from popcorn.hf.swap import Forward
 from popcorn.hf.unmasked import without_masks
 
 MASK = "create_causal_mask"
 
 
-def base_forward(stock: Any, causal_mask: bool = True, attn: bool = False, attn_varlen: bool = False) -> Forward:
+def base_forward(
+    stock: Any, causal_mask: bool = True, attn: bool = False, attn_varlen: bool = False, add_rms_norm: bool = False
+) -> Forward:
     """The others are the switches, which pickles from earlier releases lack."""
     original = stock.forward
     create = inspect.unwrap(original).__globals__[MASK]
@@ -30,11 +34,12 @@ def base_forward(stock: Any, causal_mask: bool = True, attn: bool = False, attn_
     unpacked = rebound(original, create_causal_mask=mask) if causal_mask else original
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        relay = {RELAY: found} if add_rms_norm and (found := relay_for(self)) else {}
         if attn and len(args) < 2 and not torch.compiler.is_compiling():
             given = kwargs | {"input_ids": args[0]} if args else kwargs
             if changes := without_masks(self, given, attn_varlen):
-                return original(self, *args, **kwargs | changes)
+                return original(self, *args, **kwargs | changes, **relay)
         may_be_packed = len(args) > 1 or kwargs.get("position_ids") is not None
-        return (original if may_be_packed else unpacked)(self, *args, **kwargs)
+        return (original if may_be_packed else unpacked)(self, *args, **kwargs, **relay)
 
     return forward

@@ -1,12 +1,14 @@
-"""The forwards of a norm, and of a decoder layer that fuses its residual add into a norm."""
+"""The forwards of a norm, and of a decoder layer that fuses its residual adds into norms."""
 
 import inspect
+import itertools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from popcorn.hf.swap import Forward, is_plain
+from popcorn.hf.relay import RELAY, Relay
+from popcorn.hf.swap import Forward, all_modules_have_hooks, is_plain, own_recipe
 from popcorn.kernels import add_rms_norm, rms_norm
 
 
@@ -29,6 +31,26 @@ def norm_forward(stock: Any, gemma: bool) -> Forward:
     return gemma_forward if gemma else llama_forward
 
 
+def norm_settings(norm: Any) -> tuple[float, float] | None:
+    """Its eps and the offset of its weight, if it is a patched norm whose work may be done without calling it."""
+    made = own_recipe(norm)
+    if made[:1] != (norm_forward,) or not is_plain(norm) or type(norm.weight) not in (nn.Parameter, Tensor):
+        return None
+    return (norm.eps, 1.0) if made[1] else (norm.variance_epsilon, 0.0)
+
+
+def relay_for(base: Any) -> Relay | None:
+    """None if anything may come between two layers, as sharding, offloading, checkpoints and hooks do."""
+    if torch.compiler.is_compiling() or all_modules_have_hooks():
+        return None
+    for layer in base.layers:
+        if own_recipe(layer)[:1] != (layer_forward,) or not is_plain(layer) or layer._compiled_call_impl:
+            return None
+        if layer.gradient_checkpointing and layer.training:
+            return None
+    return Relay({layer: following.input_layernorm for layer, following in itertools.pairwise(base.layers)})
+
+
 def fused_norm_name(gemma: bool) -> str:
     return "pre_feedforward_layernorm" if gemma else "post_attention_layernorm"
 
@@ -41,22 +63,33 @@ def layer_forward(stock: Any, gemma: bool, phi: bool, norm_class: type[Any]) -> 
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
     norm_name = fused_norm_name(gemma)
 
+    def add_and_norm(branch: Tensor, residual: Tensor, norm: Any) -> Any:
+        if gemma:
+            return add_rms_norm(branch, residual, norm.weight, norm.eps, 1.0)
+        normed, residual = add_rms_norm(branch, residual, norm.weight, norm.variance_epsilon)
+        return _promoted(normed, norm.weight), residual
+
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        norm = getattr(self, norm_name)
+        norm, relay = getattr(self, norm_name), kwargs.pop(RELAY, None)
         if not (isinstance(norm, norm_class) and is_plain(norm)):
             return original(self, hidden_states, *args, **kwargs)
         passed = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
         if "past_key_values" in passed and "cache" in defaults:
             passed["cache"] = passed.pop("past_key_values")
-        branch = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **passed)[0]
+        normed = relay and relay.collect(self.input_layernorm, hidden_states)
+        normed = self.input_layernorm(hidden_states) if normed is None else normed
+        branch = self.self_attn(hidden_states=normed, **passed)[0]
         if gemma:
-            normed, residual = add_rms_norm(
-                self.post_attention_layernorm(branch), hidden_states, norm.weight, norm.eps, 1.0
-            )
-            return residual + self.post_feedforward_layernorm(self.mlp(normed))
-        branch = self.resid_attn_dropout(branch) if phi else branch
-        normed, residual = add_rms_norm(branch, hidden_states, norm.weight, norm.variance_epsilon)
-        branch = self.mlp(_promoted(normed, norm.weight))
-        return residual + (self.resid_mlp_dropout(branch) if phi else branch)
+            normed, residual = add_and_norm(self.post_attention_layernorm(branch), hidden_states, norm)
+            branch = self.post_feedforward_layernorm(self.mlp(normed))
+        else:
+            normed, residual = add_and_norm(self.resid_attn_dropout(branch) if phi else branch, hidden_states, norm)
+            branch = self.resid_mlp_dropout(self.mlp(normed)) if phi else self.mlp(normed)
+        following = relay and relay.norm_after.get(self)
+        if following is None or not norm_settings(following) or following.weight.device != residual.device:
+            return residual + branch
+        normed, hidden_states = add_and_norm(branch, residual, following)
+        relay.leave(following, hidden_states, normed)
+        return hidden_states
 
     return forward

@@ -190,8 +190,9 @@ class _Patcher:
     def base(self, name: str, module: Module, part: Part) -> None:
         reason = swap.obstacle(module, part.stock) or rebinding_obstacle(part.stock.forward, mask.MASK)
         causal, dense = self._takes("causal_mask", name, reason), self._switches["attn"] and not reason
-        if causal or dense:
-            swap.swap(module, part.stock, mask.base_forward, causal, dense, self._switches["attn_varlen"])
+        relays = self._switches["add_rms_norm"] and not reason
+        if causal or dense or relays:
+            swap.swap(module, part.stock, mask.base_forward, causal, dense, self._switches["attn_varlen"], relays)
 
     def head(self, name: str, module: Any, part: Part) -> None:
         reason = swap.obstacle(module, part.stock) or head.loss_obstacle(module)

@@ -4,12 +4,12 @@ import inspect
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from popcorn.hf.norms import norm_forward
+from popcorn.hf.norms import norm_settings
 from popcorn.hf.rebind import rebinding_obstacle
 from popcorn.hf.stand_in import may_stand_in, stand_in
-from popcorn.hf.swap import Forward, all_modules_have_hooks, is_plain, recipe
+from popcorn.hf.swap import Forward, all_modules_have_hooks
 from popcorn.kernels import norm_rope, rope
 
 ROTATION = "apply_rotary_pos_emb"
@@ -64,16 +64,6 @@ def rotation_obstacle(stock: Any) -> str | None:
     return None if same else f"something else has replaced {ROTATION}"
 
 
-def _settings(norm: Any) -> tuple[float, float] | None:
-    """Its eps and the offset of its weight, if it is a patched norm that nothing watches."""
-    made = recipe(type(norm))
-    if made[:1] != (norm_forward,) or "_popcorn_base" not in vars(type(norm)) or not is_plain(norm):
-        return None
-    if type(norm.weight) not in (nn.Parameter, Tensor):
-        return None
-    return (norm.eps, 1.0) if made[1] else (norm.variance_epsilon, 0.0)
-
-
 def _as_it_is(x: Tensor) -> Tensor:
     return x
 
@@ -86,8 +76,8 @@ def with_head_norms(inner: Forward) -> Forward:
         # Inductor fuses the norms by itself.
         if not torch.compiler.is_compiling() and _TABLES in kwargs and not all_modules_have_hooks():
             q_norm, k_norm = self.q_norm, self.k_norm
-            settings = _settings(q_norm)
-            if settings and settings == _settings(k_norm) and may_stand_in(self, ALL_ATTENTION_FUNCTIONS):
+            settings = norm_settings(q_norm)
+            if settings and settings == norm_settings(k_norm) and may_stand_in(self, ALL_ATTENTION_FUNCTIONS):
                 cos, sin = kwargs[_TABLES]
                 kwargs[_TABLES] = _AfterNorms(cos, q_norm, k_norm, *settings), sin
                 self = stand_in(self, dict.fromkeys(HEAD_NORMS, _as_it_is))

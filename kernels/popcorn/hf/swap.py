@@ -59,6 +59,11 @@ def recipe(module: Any) -> tuple[Any, ...]:
     return getattr(module, "_popcorn_recipe", ())
 
 
+def own_recipe(module: Module) -> tuple[Any, ...]:
+    """The same, but empty for a wrapper, or for a class that FSDP has derived from the patched one."""
+    return vars(type(module)).get("_popcorn_recipe", ())  # type: ignore[no-any-return]
+
+
 def obstacle(module: Module, stock: type[Any]) -> str | None:
     """Why this module may not compute what transformers' own does."""
     own, links = vars(module), chain(type(module).forward)
