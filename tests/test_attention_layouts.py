@@ -61,6 +61,13 @@ def test_a_traced_reference_sends_a_models_layout(how):
     assert [dense for _, dense in backwards.seen] == [True]
 
 
+@pytest.mark.parametrize("how", ["aot_eager", "export"])
+def test_our_triton_kernel_gives_the_same_gradients_when_traced(how, triton_device):
+    example, given = (inputs(seq, dtype=torch.float16, device=triton_device) for seq in (12, 21))
+    model = HeadsFirst("popcorn:triton")
+    torch.testing.assert_close(gradients(traced(how, model, example), given), gradients(model, given))
+
+
 @pytest.mark.parametrize("how", ["eager", "export"])
 def test_a_traced_reference_keeps_its_second_order_gradient(how):
     def second_order(model):

@@ -7,7 +7,8 @@ import threading
 import warnings
 from collections.abc import Iterator
 
-_CORE = os.path.dirname(__file__)
+# A warning is for the line that called into these.
+_LIBRARIES = ("popcorn", "torch", "transformers", "accelerate", "peft", "trl")
 _MOST_SHOWN = 3
 _given: set[str] = set()
 _lock = threading.Lock()
@@ -37,7 +38,8 @@ def silenced(*topics: str) -> Iterator[None]:
 
 
 def _caller_level() -> int:
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith((_CORE, "<popcorn")):
+    folders = [folder + os.sep for name in _LIBRARIES for folder in getattr(sys.modules.get(name), "__path__", ())]
+    level, frame, theirs = 1, sys._getframe(1), (*folders, "<popcorn", contextlib.__file__)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(theirs):
         level, frame = level + 1, frame.f_back
     return level

@@ -244,3 +244,17 @@ def test_a_patched_model_compiles_to_one_graph_for_every_length(kind, backend, c
         assert_alike(step(patched, batch(3, 11)), step(stock, batch(3, 11)))
         with torch._dynamo.config.patch(error_on_recompile=True):
             assert_alike(step(patched, batch(5, 13)), step(stock, batch(5, 13)))
+
+
+def test_the_report_is_short_for_any_depth_and_says_what_will_run():
+    shallow, deep = (popcorn.patch(build("qwen3", num_hidden_layers=count)) for count in (1, 12))
+    assert repr(shallow) == repr(deep) and len(repr(deep).splitlines()) <= 5
+    assert set(deep.runs.values()) == {"torch"} and {"rms_norm", "attn", "norm_rope"} < deep.runs.keys()
+    with popcorn.KERNELS["swiglu"]["popcorn"]:
+        assert "popcorn kernels: swiglu" in repr(deep)
+
+
+def test_a_warning_names_the_line_that_called_the_model():
+    with pytest.warns(popcorn.UnvalidatedWarning) as given:
+        pair()[1](**batch())
+    assert {each.filename for each in given if each.category is popcorn.UnvalidatedWarning} == {__file__}

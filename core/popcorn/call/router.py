@@ -91,6 +91,8 @@ class Router:
         if obstacle := self._obstacle(arguments):
             return self._reference_only(obstacle, arguments, forced, lean), self.spec.reference
         case, device = bind(self.spec, arguments)
+        if self.spec.likely_mistake and (mistake := self.spec.likely_mistake(arguments)):
+            warn_once(UserWarning, f"{self.spec.name}: {mistake}", topic=f"mistake in {self.spec.name}")
         criteria, empty = current_criteria(lean=lean), 0 in case.dims.values()
         imposed = None if forced is None else self.definition.named(forced)
         if imposed:

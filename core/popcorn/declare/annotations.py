@@ -36,6 +36,7 @@ def declare(
     empty_results: Callable[[Arguments], Any] | None = None,
     reads_tables: bool = False,
     added: Sequence[str] = (),
+    likely_mistake: Callable[[Arguments], str | None] | None = None,
 ) -> OpSpec:
     name = name or reference.__name__
     if not (name.isidentifier() and name.isascii()):
@@ -99,6 +100,7 @@ def declare(
         empty_results=empty_results,
         reads_tables=reads_tables,
         added=tuple(added),
+        likely_mistake=likely_mistake,
         optional_returns=tuple(at for at, members in enumerate(results) if type(None) in members),
     )
     return replace(spec, tensors=tuple(_with_domain(spec, param) for param in tensors))

@@ -110,6 +110,7 @@ class OpSpec:
     The results at the positions in `optional_returns` are None in some calls.
     `reads_tables` marks an op with small inputs that a model computes in its forward, and that many elements share.
     `added` names the last parameters, which came in a later release, so that an implementation may lack them.
+    `likely_mistake` looks at a call's shapes and options, and returns a warning if it is legal but probably not meant.
     """
 
     name: str
@@ -133,6 +134,7 @@ class OpSpec:
     optional_returns: tuple[int, ...] = ()
     reads_tables: bool = False
     added: tuple[str, ...] = ()
+    likely_mistake: Callable[[Arguments], str | None] | None = None
     positional: tuple[str, ...] = field(init=False)
     keyword_only: tuple[str, ...] = field(init=False)
     # Boundaries that may be int32 or int64. The judge tries both, so one pass covers both.

@@ -22,6 +22,7 @@ from popcorn.selection.objective import Criteria
 
 BUCKETS_PER_DOUBLING = 4
 MOST_RANKINGS = 2048
+_TUNE = "`popcorn.tune(step)`, or bench=True on a call, measures what you really run"
 
 
 class Doubt(NamedTuple):
@@ -60,11 +61,11 @@ class Ranker:
         winner = ranked(candidates, criteria)[0]
         call = f"{self._definition.spec.name}{case} on {environment_of(device).device}"
         if self._lacks_evidence(candidates):
-            return Doubt(
-                "no evidence", f"no evidence for {call}, so the torch reference runs; {self._remedy(criteria)}"
-            )
+            remedy = self._remedy(candidates, criteria)
+            return Doubt("no evidence", f"no evidence for {call}, so the torch reference runs; {remedy}")
         if notes := caveats(winner, case):
-            message = f"{call} runs {winner.impl.name}, but {' and '.join(notes)}; {self._remedy(criteria)}"
+            remedy = f"nothing need be done, but {_TUNE}"
+            message = f"{call} runs {winner.impl.name}, but {' and '.join(notes)}; {remedy}"
             return Doubt("borrowed evidence", message)
         return None
 
@@ -81,7 +82,7 @@ class Ranker:
             notes = caveats(best[0], case)
             notes += [f"the objective is {criteria.objective}"] if criteria.objective.name != "time" else []
             if self._lacks_evidence(candidates):
-                notes.append(f"nothing else is measured for this call: {self._remedy(criteria)}")
+                notes.append(f"nothing else is measured for this call: {self._remedy(candidates, criteria)}")
         if criteria.compiled and spec.empty_results is None:
             notes.append("in compiled code, torch stands for the inlined reference")
         everyone = (*best, *(each for each in candidates if each.objection))
@@ -157,11 +158,13 @@ class Ranker:
         reference_timed = any(each.timed_by for each in candidates if each.impl.name == REFERENCE)
         return not any(each.timed_by for each in rivals) and (not reference_timed or any(e.unmeasured for e in rivals))
 
-    def _remedy(self, criteria: Criteria) -> str:
+    def _remedy(self, candidates: list[Candidate], criteria: Criteria) -> str:
         if criteria.deterministic:
             return "to see what repeats bit for bit, run `popcorn.tune` or pass bench=True with determinism on"
+        if any(each.timed_by for each in candidates):
+            return f"the op is measured here, but not for this kind of call: {_TUNE}"
         module = "" if self._definition.built_in else " --import <its module>"
-        return f"run `popcorn fill {self._definition.spec.name}{module}`, or pass bench=True to measure this very call"
+        return f"run `popcorn fill {self._definition.spec.name}{module}` once on this machine; or {_TUNE}"
 
 
 def _bucket(size: int, keep_remainder: bool) -> int:

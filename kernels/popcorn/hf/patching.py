@@ -10,6 +10,7 @@ from torch.nn import Module
 from popcorn import ArgumentError
 from popcorn.hf import attention, head, lora, mask, mlp, norms, rotation, swap, tokenwise, trainers
 from popcorn.hf.architectures import ARCHITECTURES, Part, recognise
+from popcorn.hf.outlook import Widths
 from popcorn.hf.rebind import rebinding_obstacle
 from popcorn.hf.report import PatchReport, UnsupportedModelError
 from popcorn.hf.routes import head_route
@@ -78,13 +79,15 @@ def patch(
     unpatch(model)
     parts = [(name, module, part) for name, module in model.named_modules() if (part := recognise(module))]
     mlps = [module for _, module, part in parts if part.role == "MLP"]
+    widths = next((Widths.of(module) for _, module, part in parts if part.role == "Attention"), None)
+    report = PatchReport(parts[0][2].architecture.name, widths=widths)
     # The first layers' backward comes last, when memory is no longer short.
-    patcher = _Patcher(switches, mlps[: math.ceil(recompute * len(mlps))], parts[0][2].architecture.name)
+    patcher = _Patcher(switches, mlps[: math.ceil(recompute * len(mlps))], report)
     # Layers go first, since they check that their norm is still transformers' own. A head precedes its attentions.
     for name, module, part in sorted(parts, key=lambda each: each[2].role != "DecoderLayer"):
         getattr(patcher, _METHODS[part.role])(name, module, part)
-    trainers.remember(model, options, patcher.report)
-    return patcher.report
+    trainers.remember(model, options, report)
+    return report
 
 
 def unpatch(model: Any) -> None:
@@ -133,9 +136,8 @@ def _varlen_obstacle(module: Module, part: Part) -> str | None:
 
 
 class _Patcher:
-    def __init__(self, switches: dict[str, bool], recomputing: list[Module], architecture: str) -> None:
-        self._switches, self._recomputing = switches, recomputing
-        self.report = PatchReport(architecture)
+    def __init__(self, switches: dict[str, bool], recomputing: list[Module], report: PatchReport) -> None:
+        self._switches, self._recomputing, self.report = switches, recomputing, report
 
     def _takes(self, switch: str, name: str, reason: str | None) -> bool:
         if reason := reason if self._switches[switch] else OFF:

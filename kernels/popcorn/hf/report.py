@@ -1,9 +1,12 @@
 """What a patch did."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from popcorn import PopcornError
+from popcorn.evidence.record import REFERENCE
+from popcorn.hf.outlook import Widths, choices
 
 
 class UnsupportedModelError(PopcornError, TypeError, ValueError):
@@ -17,16 +20,37 @@ class PatchReport:
     architecture: str
     replaced: dict[str, list[str]] = field(default_factory=dict)
     left: dict[str, dict[str, str]] = field(default_factory=dict)
+    widths: Widths | None = None
+
+    @property
+    def runs(self) -> dict[str, str]:
+        """By op, what a usual training step would run here now. "torch" is the reference."""
+        return choices(self.widths, self.replaced) if self.widths else {}
 
     def __repr__(self) -> str:
-        rows = [(switch, f"replaced {_some(names)}") for switch, names in self.replaced.items()]
-        for switch, reasons in self.left.items():
-            by_reason = defaultdict(list)
+        replaced = [f"replaced: {', '.join(sorted(self.replaced))}"] if self.replaced else []
+        return "\n  ".join([f"popcorn patch of {self.architecture}", *replaced, *self._left(), *self._runs()])
+
+    def _left(self) -> Iterator[str]:
+        by_reason: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for switch, reasons in sorted(self.left.items()):
             for name, reason in reasons.items():
-                by_reason[reason].append(name)
-            rows += [(switch, f"left {_some(names)}: {reason}") for reason, names in by_reason.items()]
-        lines = [f"  {switch:<21}{text}" for switch, text in sorted(rows, key=lambda row: row[0])]
-        return "\n".join([f"popcorn patch of {self.architecture}", *lines])
+                by_reason[reason][switch].append(name)
+        for reason, switches in by_reason.items():
+            modules = list(dict.fromkeys(name for names in switches.values() for name in names))
+            yield f"left {', '.join(switches)} in {_some(modules)}: {reason}"
+
+    def _runs(self) -> Iterator[str]:
+        by_choice = defaultdict(list)
+        for op, choice in sorted(self.runs.items()):
+            by_choice[choice].append(op)
+        if not by_choice:
+            return
+        yield f"training on {self.widths}, runs"
+        for choice, ops in sorted(by_choice.items(), key=lambda each: each[0] == REFERENCE):
+            yield f"  {'the torch reference' if choice == REFERENCE else f'{choice} kernels'}: {', '.join(ops)}"
+        if list(by_choice) == [REFERENCE]:
+            yield "no kernel is chosen here: `popcorn.tune(step)` checks and times them on your own training step"
 
 
 def _some(names: list[str]) -> str:

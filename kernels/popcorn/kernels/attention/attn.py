@@ -22,6 +22,7 @@ from popcorn.kernels.attention._general import attention
 CACHED_TOKENS = 4096
 DECODING = (1, 16)
 LONGEST_HAZARD = 300
+MOST_HEADS = 128
 
 
 def _lengths(tokens: int) -> dict[str, int]:
@@ -42,6 +43,16 @@ def _unequal(queries: float, keys: float) -> Callable[[Arguments], Arguments]:
         return {name: given[name].index_select(1, at % given[name].shape[1]) for name, at in places.items()}
 
     return resized
+
+
+def _heads_before_tokens(given: Arguments) -> str | None:
+    _, tokens, heads, _ = given["q"].shape
+    if heads <= max(tokens, MOST_HEADS):
+        return None
+    return (
+        f"q is read as {tokens} tokens of {heads} heads. For torch's [batch, heads, tokens, width], transpose axes 1 "
+        "and 2, or call popcorn.nn.functional.scaled_dot_product_attention"
+    )
 
 
 @register_kernel(
@@ -76,6 +87,7 @@ def _unequal(queries: float, keys: float) -> Callable[[Arguments], Arguments]:
     rows="batch",
     slack=ROUNDED,
     added=("sinks", "dropout_p"),
+    likely_mistake=_heads_before_tokens,
 )
 def attn(
     q: Float[Tensor, "batch seq q_heads head_dim"],
@@ -89,6 +101,9 @@ def attn(
     dropout_p: float = 0.0,
 ) -> Float[Tensor, "batch seq q_heads head_dim"]:
     """Softmax attention with grouped heads. The last query stands at the last key, as it does with a KV cache.
+
+    Tensors are [batch, tokens, heads, width]. torch's function has the heads first, and such tensors are often legal
+    here too, but give another result.
 
     A query sees the `window_size` keys that end at its own position and, unless `causal`, the `window_size - 1` after
     it. A query that sees no key gives zeros. Each of `sinks` is a logit that joins its head's softmax as it is, and

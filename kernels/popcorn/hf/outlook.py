@@ -1,0 +1,71 @@
+"""What dispatch would choose for a patched model's ops, in a usual training step on this machine."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from popcorn import KERNELS
+from popcorn.call.chooser import current_criteria
+from popcorn.declare.plan import dims_for, usual_case
+from popcorn.evidence.environment import default_device, environment_of
+
+TOKENS = 8192
+_LEAN = ("attn_varlen", "norm_rope", "linear_cross_entropy", "linear_logprobs")
+_LORA = ("lora_qkv", "lora_mlp", "lora_linear")
+
+
+class Widths(NamedTuple):
+    """Kept in place of the model, so that a report holds no weights."""
+
+    hidden: int
+    intermediate: int
+    vocab: int
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(attention: Any) -> "Widths":
+        config, weights = attention.config, list(attention.parameters())
+        # A quantised or adapted layer's first parameter need not have the dtype that it computes in.
+        dtypes = [each.dtype for each in weights if each.is_floating_point()] or [torch.float32]
+        sizes = config.hidden_size, config.intermediate_size, config.vocab_size, config.num_attention_heads
+        device = weights[0].device if weights else torch.device("cpu")
+        narrowest = min(dtypes, key=lambda dtype: (dtype.itemsize < 2, dtype.itemsize))
+        return Widths(*sizes, config.num_key_value_heads, attention.head_dim, narrowest, device)
+
+    def place(self) -> torch.device:
+        """A trainer moves a model that is not yet on a GPU."""
+        return self.device if self.device.type == "cuda" else default_device()
+
+    def __str__(self) -> str:
+        return f"{environment_of(self.place()).device}, at {TOKENS:,} tokens in {self.dtype_name}"
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+
+def choices(widths: Widths, switches: Iterable[str]) -> dict[str, str]:
+    """By op, the implementation's name."""
+    names = [op for switch in switches for op in (_LORA if switch == "lora" else (switch,)) if op in KERNELS]
+    return {name: _choice(name, widths) for name in names}
+
+
+def _choice(name: str, widths: Widths) -> str:
+    op, known = KERNELS[name], widths._asdict()
+    known |= {"normalized_shape": widths.hidden, "hidden": widths.intermediate if "glu" in name else widths.hidden}
+    fixed = {dim: known.get(dim, size) for dim, size in op.spec.sizes.models[0].items()}
+    changes = {"causal": True} if name.startswith("attn") else {}
+    case = usual_case(op.spec, dims_for(op.spec, TOKENS, fixed), widths.dtype_name, True, changes)
+    if name in _LORA:
+        adapters = (each for each in case.dtypes if each.rpartition("_")[2] in ("a", "b"))
+        case = case._replace(dtypes=case.dtypes | dict.fromkeys(adapters, "float32"))
+    router = op._router
+    router.look()
+    return router.chooser.explain(
+        case, widths.place(), router.scope.current(), current_criteria(lean=name in _LEAN)
+    ).backend
