@@ -68,7 +68,7 @@ def table(losses):
     steps = len(losses["unpatched"])
     size = -(-steps // SPANS)
     spans = [(start, min(start + size, steps)) for start in range(0, steps, size)]
-    rows = [["Steps", *(f"{start + 1}–{end}" for start, end in spans)], ["---"] * (1 + len(spans))]
+    rows = [["Steps", *(f"{start + 1} to {end}" for start, end in spans)], ["---"] * (1 + len(spans))]
     rows += [[name, *(f"{statistics.mean(each[a:b]):.3f}" for a, b in spans)] for name, each in losses.items()]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
