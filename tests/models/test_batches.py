@@ -26,7 +26,8 @@ def compared(stock, patched, inputs):
         found = step(patched, inputs)
     assert_alike(found, step(stock, inputs))
     rows = {item.op: item.case.dims.get("...") for item in trace.cases}
-    return rows.get("swiglu") or rows["geglu"], rows.get("linear_cross_entropy"), "attn_varlen" in rows
+    in_layers = next(rows[name] for name in ("swiglu", "geglu", "lora_mlp") if name in rows)
+    return in_layers, rows.get("linear_cross_entropy"), "attn_varlen" in rows
 
 
 def labelled(inputs):
@@ -137,9 +138,6 @@ def test_what_the_caller_asks_for_is_returned():
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
-        ("gemma2", {}, "soft cap"),
-        ("llama", {"attn_implementation": "eager"}, "sdpa"),
-        ("llama", {"attention_dropout": 1e-9}, "dropout"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "length"),
     ],

@@ -26,7 +26,7 @@ MODES = [
     (False, False, {"skip_logits": True}),
     (False, False, {"labels": None}),
 ]
-OPS = (*tiny.OPS, *tiny.LORA_OPS, "attn_varlen")
+OPS = (*tiny.OPS, *tiny.LORA_OPS, "norm_rope", "attn", "attn_varlen")
 # Llama 2, with two tokens added, GPT-2, Llama 3, with one token added, and Gemma 2.
 VOCABULARIES = (32000, 32002, 50257, 128256, 128257, 256000)
 
@@ -59,7 +59,7 @@ def at_real_sizes(name):
     models = [first | {"vocab": size} for size in VOCABULARIES] if "vocab" in first else [first]
     cases = [case for (op, _), case in traced().items() if op == name]
     # No fused attention takes float32.
-    cases = [case for case in cases if name != "attn_varlen" or case.dtypes["q"] != "float32"]
+    cases = [case for case in cases if not name.startswith("attn") or case.dtypes["q"] != "float32"]
     if name in tiny.LORA_OPS:
         # With no autocast, float32 adapters on float16 weights stay in float32.
         cases = [case for case in cases if case.autocast or case.dtypes["x"] != "float16"]
@@ -85,5 +85,5 @@ def test_every_kind_and_shape_class_is_a_thorough_case_of_a_gpus_plan(name):
 def test_hopper_admits_the_first_party_kernel_and_never_runs_the_reference(name, hopper):
     for case in at_real_sizes(name):
         explanation = hopper.explain(name, case)
-        (ours,) = (each for each in explanation.candidates if each.impl.name == "popcorn")
-        assert not ours.objection and explanation.backend != "torch", explanation
+        ours = [each for each in explanation.candidates if each.impl.name.partition(":")[0] == "popcorn"]
+        assert any(not each.objection for each in ours) and explanation.backend != "torch", explanation

@@ -21,8 +21,13 @@ def test_loss_and_gradients_match_and_every_op_is_dispatched(kind, backend):
     with popcorn.trace(quiet=True) as trace, forced(backend):
         assert_alike(step(patched, batch()), step(stock, batch()))
     gate = "geglu" if "gemma" in kind else "swiglu"
-    windowed = {"attn_varlen"} if kind in ("mistral", "gemma3_text") else set()
-    assert set(trace.choices) == {"rms_norm", "add_rms_norm", "rope", gate, "linear_cross_entropy", *windowed}
+    own = {
+        "mistral": {"attn_varlen"},
+        "qwen3": {"attn", "norm_rope"},
+        "gemma2": {"attn", "attn_varlen"},
+        "gemma3_text": {"attn_varlen", "norm_rope"},
+    }.get(kind, {"attn"})
+    assert set(trace.choices) == {"rms_norm", "add_rms_norm", "rope", gate, "linear_cross_entropy", *own}
 
 
 @pytest.mark.parametrize(("kind", "backend"), [*((kind, None) for kind in CONFIGS), ("qwen3", "popcorn")])
@@ -193,7 +198,7 @@ def test_a_model_with_another_head_gets_the_rest():
     config = transformers.LlamaConfig(**SHAPE)
     stock = transformers.LlamaForSequenceClassification(config)
     patched, inputs = copy.deepcopy(stock), batch() | {"labels": torch.tensor([0, 1])}
-    assert set(popcorn.patch(patched).replaced) == {"rms_norm", "add_rms_norm", "rope", "swiglu", "causal_mask"}
+    assert set(popcorn.patch(patched).replaced) == {"rms_norm", "add_rms_norm", "rope", "swiglu", "causal_mask", "attn"}
     assert_alike(step(patched, inputs), step(stock, inputs))
 
 

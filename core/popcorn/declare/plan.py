@@ -91,9 +91,10 @@ def _checks(spec: OpSpec, gpu: bool) -> Iterator[Planned]:
     yield from both(1, "odd", main, usual)
     yield from _far_checks(spec, gpu, main, usual)
     for use in spec.sizes.uses:
-        for item in both(1, "aligned", main, usual | dict(use.changes)):
-            if use.grad or not item.case.grad:
-                yield item._replace(case=_as_used(item.case, use))
+        for precision in (main, _plain("float16")) if gpu and use.float16 else (main,):
+            for item in both(1, "aligned", precision, usual | dict(use.changes)):
+                if use.grad or not item.case.grad:
+                    yield item._replace(case=_as_used(item.case, use))
     yield from both(1 if models_are_wide else 2, "wide", main, usual)
     for use in spec.sizes.uses:
         for shape, (precision, projected) in itertools.product(use.mixed_at[: None if gpu else 1], _in_models(gpu)):

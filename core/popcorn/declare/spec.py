@@ -66,7 +66,7 @@ class Use(NamedTuple):
     half-precision ones. It is timed at the first model's dims for each count in `tokens`.
     At the check shapes in `mixed_at`, it is checked in every precision that a model's weights and autocast leave.
     There the tensors in `projected` come out of a linear layer, and other activations from the residual stream.
-    With `far` it gets a far case too, with those dims changed.
+    With `far` it gets a far case too, with those dims changed. With `float16`, a GPU checks it in that dtype too.
     """
 
     changes: Mapping[str, Any]
@@ -76,6 +76,7 @@ class Use(NamedTuple):
     mixed_at: tuple[str, ...] = ()
     projected: tuple[str, ...] = ()
     far: Dims | None = None
+    float16: bool = False
 
 
 @dataclass(frozen=True)
