@@ -83,7 +83,7 @@ HARMFUL = {
     "one entry of the splits": ((f"{OURS}/splits.py", "_gate(gelu=True)", "_gate(gelu=False)"), ours("geglu")),
     "a kernel's annotation": (
         (f"{OURS}/glu.py", "    width: int,", "    width: tl.int64,"),
-        ours("swiglu", "geglu", "swiglu_mlp", "momoe"),
+        ours("swiglu", "geglu", "swiglu_mlp", "momoe", "lora_mlp"),
     ),
     "a reference's shape": (
         ("kernels/activation/sqrelu.py", "Float[", "__import__('jaxtyping').Float32["),

@@ -43,9 +43,11 @@ def test_the_committed_cache_matches_its_records(capsys):
 
 
 @pytest.mark.parametrize("name", SWEPT)
-def test_a_swept_backend_has_a_record_for_every_planned_case(name):
+def test_a_swept_backend_has_a_record_for_every_planned_case(name, monkeypatch):
     op = KERNELS[name]
     entries = shipped_store().entries(name)
+    # A limit may depend on the version of torch.
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(entries[0].environment.torch))
     swept = [impl for impl in op.definition.implementations.values() if impl.name in SWEPT_BACKENDS]
     have = {(entry.impl, entry.kind, str(entry.dims)) for entry in entries}
     for item in plan(op.spec, "cuda"):

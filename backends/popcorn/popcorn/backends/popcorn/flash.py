@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from popcorn import KERNELS
 from popcorn.backends.popcorn import configs
 from popcorn.backends.popcorn.flash_kernels import STRIDE_UNIT, forward, key_gradients, query_gradient
 from popcorn.backends.popcorn.launch import Kernel
 from popcorn.backends.popcorn.rows import covering_block, fresh_like
 from popcorn.kernels._adapting import dense, needs_grad, refuse_second_order
-from popcorn.kernels.attention._fusing import attention_call, operands
+from popcorn.kernels.attention._fusing import nothing_to_weigh, operands
 
 _LOG2_E = math.log2(math.e)
 # Offsets within a tile have 32 bits.
@@ -110,7 +111,6 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, edges: Tensor
     return _forward(q, k, v, sinks, edges, options)[0]
 
 
-@attention_call
 def attn(
     q: Tensor,
     k: Tensor,
@@ -122,10 +122,11 @@ def attn(
     sinks: Tensor | None,
     dropout_p: float,
 ) -> Any:
+    if nothing_to_weigh(q, k, v):
+        return KERNELS["attn"].reference(q, k, v, causal, softmax_scale, window_size, softcap, sinks)
     return _attend(q, k, v, sinks, None, _Options(causal, softmax_scale, window_size, softcap))
 
 
-@attention_call
 def attn_varlen(
     q: Tensor,
     k: Tensor,
@@ -138,4 +139,6 @@ def attn_varlen(
     sinks: Tensor | None,
     dropout_p: float,
 ) -> Any:
+    if nothing_to_weigh(q, k, v):
+        return KERNELS["attn_varlen"].reference(q, k, v, cu_seqlens, causal, softmax_scale, window_size, softcap, sinks)
     return _attend(q, k, v, sinks, dense(cu_seqlens), _Options(causal, softmax_scale, window_size, softcap))
