@@ -47,7 +47,7 @@ def test_a_pass_expires_but_its_timing_orders_the_next_one():
 def test_a_failure_outlives_an_edit_until_its_own_case_passes(breach):
     op = new_op("a")
     store(op, of_version("old", record(op, "a", 4096, status="fail", breach=breach)))
-    store_times(op, torch=10, a=1)
+    store_times(op, rows=256, torch=10, a=1)
     store(op, record(op, "a", 4096, thorough=False))
     assert choice(op, 4096) == "torch" and "fill --stale" in str(op.explain(*inputs(4096)))
     store(op, record(op, "a", 4096))
@@ -58,14 +58,14 @@ def test_a_failure_outlives_an_edit_until_its_own_case_passes(breach):
 def test_of_two_earlier_versions_the_later_one_decides_whether_a_failure_stands(history, chosen):
     op = new_op("a")
     store(op, *(of_version(status, record(op, "a", 4096, status=status)) for status in history))
-    store_times(op, torch=10, a=1)
+    store_times(op, rows=256, torch=10, a=1)
     assert choice(op, 4096) == chosen
 
 
 def test_going_back_to_code_that_failed_brings_its_failure_back():
     op = new_op("a")
     store(op, record(op, "a", 4096, status="fail"), of_version("fixed", record(op, "a", 4096)))
-    store_times(op, torch=10, a=1)
+    store_times(op, rows=256, torch=10, a=1)
     assert choice(op, 4096) == "torch"
 
 
@@ -83,7 +83,7 @@ MODES = list(itertools.product((False, True), ("float32", "bfloat16")))
 def passing_everywhere_when_short():
     op = new_op("a")
     for grad, dtype in MODES:
-        store(op, *(record(op, name, us=us, grad=grad, dtype=dtype) for name, us in [("torch", 10), ("a", 1)]))
+        store(op, *(record(op, name, 64, us=us, grad=grad, dtype=dtype) for name, us in [("torch", 10), ("a", 1)]))
     return op
 
 

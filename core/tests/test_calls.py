@@ -63,7 +63,7 @@ def test_a_block_is_local_to_its_thread_and_task():
 def test_threads_share_a_bounded_decision_cache(monkeypatch):
     monkeypatch.setattr(router, "MOST_DECISIONS", 16)
     op = new_op("a")
-    store_times(op, torch=10, a=1)
+    store_times(op, rows=256, torch=10, a=1)
     with ThreadPoolExecutor(8) as pool:
         sizes = list(pool.map(lambda rows: len(op(torch.ones(rows, 64), weight)), range(1, 400)))
     assert sizes == list(range(1, 400)) and len(op.calls) == 399

@@ -57,7 +57,7 @@ def run_lengths(function, *lengths):
 )
 def test_one_graph_inlines_or_calls_by_what_inductor_would_take(times, calls_backend):
     op = op_with_compiler()
-    store_times(op, **times)
+    store_times(op, rows=256, **times)
     function = compiled(lambda x: op(x, weight))
     run_lengths(function, 5, 6, 700, 9000)
     assert function.graphs == [calls_backend] and op.calls == ["a"] * 4 * calls_backend

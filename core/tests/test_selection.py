@@ -156,7 +156,7 @@ def test_limits_give_the_same_reason_in_explain_and_in_errors():
     op = new_op("b")
     limit = popcorn.Limit("needs an even number of rows", lambda case: case.dims["..."] % 2 == 0)
     op.register("a", limits=[limit])(op.reference)
-    store_times(op, torch=10, a=1, b=2)
+    store_times(op, rows=256, torch=10, a=1, b=2)
     assert [choice(op, rows) for rows in (1000, 1001)] == ["a", "b"]
     assert limit.reason in str(op.explain(*inputs(7)))
     with pytest.raises(popcorn.DispatchError, match=limit.reason):
