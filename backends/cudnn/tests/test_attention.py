@@ -23,7 +23,7 @@ def approved(monkeypatch):
 def run(device, **changes):
     given = draw(KERNELS["attn"].spec, small_case("attn", SMALL, **changes), CPU)
     given |= {name: given[name].to(device).requires_grad_() for name in "qkv"}
-    return given, CUDNN.load()(*given.values())
+    return given, KERNELS["attn"].spec.call(CUDNN.load(), given)
 
 
 def test_the_pinned_torch_is_supported_and_a_build_without_cudnn_is_named():

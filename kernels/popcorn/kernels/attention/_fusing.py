@@ -12,17 +12,14 @@ from popcorn.kernels._precision import common_dtype
 from popcorn.kernels.attention._attend import Essential, aligned, last_rows, with_dense_gradient
 
 
-def nothing_to_weigh(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return k.shape[-3] < 2 or v.numel() == 0 or q.numel() == 0
-
-
 def attention_call(adapter: Callable[..., Any]) -> Callable[..., Any]:
-    """`library_call`, which also leaves to the reference a call with nothing to weigh."""
+    """`library_call`, which also leaves to the reference a call with under two keys, and so nothing to weigh."""
     on_device = library_call(adapter)
 
     @functools.wraps(adapter)
     def call(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
-        return (KERNELS[adapter.__name__].reference if nothing_to_weigh(q, k, v) else on_device)(q, k, v, *rest)
+        trivial = k.shape[-3] < 2 or v.numel() == 0
+        return (KERNELS[adapter.__name__].reference if trivial else on_device)(q, k, v, *rest)
 
     return call
 

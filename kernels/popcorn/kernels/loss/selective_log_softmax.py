@@ -12,12 +12,9 @@ def _batch_and_response(tokens: int) -> dict[str, int]:
     return {"batch": batch, "response": -(-tokens // batch)}
 
 
-# A caller's own 0.9 is another object.
-_DEFAULT_TEMPERATURE = 0.9
-
-
 def _temperature_left_out(given: Arguments) -> str | None:
-    left_out = given["temperature"] is _DEFAULT_TEMPERATURE
+    # A caller's own 0.9 is another object.
+    left_out = given["temperature"] is selective_log_softmax.spec.signature.parameters["temperature"].default
     return "temperature is 0.9 by default; pass temperature=1.0 for the model's own probabilities" if left_out else None
 
 
@@ -38,7 +35,7 @@ def _temperature_left_out(given: Arguments) -> str | None:
 def selective_log_softmax(
     logits: Float[Tensor, "batch response+1 vocab"],
     input_ids: Int[Tensor, "batch response"],
-    temperature: float = _DEFAULT_TEMPERATURE,
+    temperature: float = 0.9,
     mask: Bool[Tensor, "batch response"] | None = None,
 ) -> Float[Tensor, "batch response"]:
     """The log-probability of each sampled token, and 0 where `mask` is false. The last position predicts nothing.

@@ -12,7 +12,7 @@ from popcorn.backends.popcorn.flash_kernels import STRIDE_UNIT, forward, key_gra
 from popcorn.backends.popcorn.launch import Kernel
 from popcorn.backends.popcorn.rows import covering_block, fresh_like
 from popcorn.kernels._adapting import dense, needs_grad, refuse_second_order
-from popcorn.kernels.attention._fusing import nothing_to_weigh, operands
+from popcorn.kernels.attention._fusing import operands
 
 _LOG2_E = math.log2(math.e)
 # Offsets within a tile have 32 bits.
@@ -103,6 +103,10 @@ def _readable(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-3) < _LONGEST_TOKEN_STRIDE else tensor.contiguous()
 
 
+def _nothing_to_weigh(q: Tensor, k: Tensor) -> bool:
+    return k.shape[-3] < 2 or q.numel() == 0
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, edges: Tensor | None, options: _Options) -> Any:
     q, k, v = map(_readable, operands(q, k, v))
     sinks = None if sinks is None else dense(sinks)
@@ -122,7 +126,7 @@ def attn(
     sinks: Tensor | None,
     dropout_p: float,
 ) -> Any:
-    if nothing_to_weigh(q, k, v):
+    if _nothing_to_weigh(q, k):
         return KERNELS["attn"].reference(q, k, v, causal, softmax_scale, window_size, softcap, sinks)
     return _attend(q, k, v, sinks, None, _Options(causal, softmax_scale, window_size, softcap))
 
@@ -139,6 +143,6 @@ def attn_varlen(
     sinks: Tensor | None,
     dropout_p: float,
 ) -> Any:
-    if nothing_to_weigh(q, k, v):
+    if _nothing_to_weigh(q, k):
         return KERNELS["attn_varlen"].reference(q, k, v, cu_seqlens, causal, softmax_scale, window_size, softcap, sinks)
     return _attend(q, k, v, sinks, dense(cu_seqlens), _Options(causal, softmax_scale, window_size, softcap))
