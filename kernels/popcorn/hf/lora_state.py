@@ -27,7 +27,7 @@ class Adapted(NamedTuple):
 
 
 @functools.cache
-def _is_pefts_linear(kind: type[Any], forward: Any) -> bool:
+def _is_pefts_linear(kind: Any, forward: Any) -> bool:
     return (kind.__module__, kind.__name__, home(forward)) == (_LAYERS, "Linear", _LAYERS)
 
 
@@ -37,12 +37,12 @@ def _parameters(linear: Any, unwatched: Callable[[Any], bool]) -> tuple[Tensor, 
     # Reading a parameter as an attribute is slow, but FSDP1 may keep it as one.
     own = linear._parameters
     weight, bias = (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (linear.weight, linear.bias)
-    return (weight, bias) if type(weight) in _PLAIN_TENSORS else None
+    return (weight, bias) if weight is not None and type(weight) in _PLAIN_TENSORS else None
 
 
 def read(layer: Any, unwatched: Callable[[Any], bool] = is_plain) -> Adapted | str:
     """Its state, or why only its own forward will do."""
-    kind = type(layer)
+    kind: Any = type(layer)
     # Releases of PEFT without `lora_variant` tell their variants apart in other ways.
     if not _is_pefts_linear(kind, kind.forward) or "lora_variant" not in vars(layer):
         return "it is not PEFT's own plain LoRA layer"

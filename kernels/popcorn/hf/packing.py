@@ -43,6 +43,6 @@ def _from_boundaries(given: dict[str, Any], shape: torch.Size, device: torch.dev
     if edges.shape != of_keys.shape or edges.dim() != 1 or len(edges) < 2:
         return None
     total = shape.numel()
-    usable = (edges == of_keys).all() & (edges.diff() >= 0).all() & (edges[0] == 0) & (edges[-1] == total)
+    usable: Tensor = (edges == of_keys).all() & (edges.diff() >= 0).all() & (edges[0] == 0) & (edges[-1] == total)
     starts = torch.zeros(total + 1, dtype=torch.bool, device=device).index_fill_(0, edges.long().clamp(0, total), True)
     return starts[:total].view(shape) & usable

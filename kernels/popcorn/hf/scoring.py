@@ -35,7 +35,8 @@ def token_scores(
     # A row that is not wanted reads from and writes to one place past the end.
     places = places.where(places != IGNORED, targets.numel())
     labels = torch.cat((targets.flatten(), targets.new_full((1,), IGNORED))).to(places.device)[places]
-    softcap, found = getattr(model.config, "final_logit_softcapping", None), {}
+    softcap = getattr(model.config, "final_logit_softcapping", None)
+    found: dict[str, Tensor] = {}
 
     def work(linear: Any, x: Tensor) -> Tensor:
         inputs = (x.to(linear.weight.device), linear.weight, labels.to(linear.weight.device), linear.bias, IGNORED)

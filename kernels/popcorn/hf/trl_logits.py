@@ -41,7 +41,7 @@ class _Scores(Tensor):
     def __truediv__(self, temperature: Any) -> Tensor:
         return self
 
-    def div_(self, temperature: Any, **options: Any) -> Tensor:
+    def div_(self, other: Any, **options: Any) -> Tensor:
         return self
 
 

@@ -57,8 +57,9 @@ def _each_tokens_loss(
         chosen: Tensor = linear_logprobs(x, weight, labels, bias, ignored, softcap=cap)
         return -chosen
     chosen, _, _, mean, logsumexp = linear_logprobs(x, weight, labels, bias, ignored, softcap=cap, return_stats=True)
-    spread: Tensor = (logsumexp - mean).where(labels != ignored, 0.0)
-    return smoothing * spread - (1 - smoothing) * chosen
+    spread = (logsumexp - mean).where(labels != ignored, 0.0)
+    losses: Tensor = smoothing * spread - (1 - smoothing) * chosen
+    return losses
 
 
 def _chunked_linear(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, *options: Any) -> Tensor:

@@ -193,7 +193,8 @@ def _logprobs() -> Split:
     options = ("ignore_index", "temperature", "softcap", "logit_scale", "return_stats")
 
     def marker(given: Arguments) -> Tensor:
-        return given["x"].new_empty(0, dtype=product_dtype(given["x"], given["weight"]))
+        x: Tensor = given["x"]
+        return x.new_empty(0, dtype=product_dtype(x, given["weight"]))
 
     def setting(given: Arguments, marked: Tensor) -> logprobs.Setting:
         return logprobs.Setting.of(marked.dtype, *(given[name] for name in options))

@@ -51,7 +51,7 @@ class Group:
     @staticmethod
     def of(parameters: Sequence[Tensor], scale: float, dtype: torch.dtype) -> "Group":
         """`parameters` are each projection's weight, A and B."""
-        operands = [cast(parameters[1] if len(parameters) == 3 else torch.cat(parameters[1::3]), dtype).t()]
+        operands = [cast(parameters[1] if len(parameters) == 3 else torch.cat([*parameters[1::3]]), dtype).t()]
         for weight, b in zip(parameters[::3], parameters[2::3], strict=True):
             operands += cast(weight, dtype).t(), cast(b, dtype).t()
         return Group(operands, scale)
