@@ -25,6 +25,8 @@ SWEPT = [
     *("rms_norm", "add_rms_norm", "layer_norm", "rms_norm_gated", "swiglu", "geglu", "softmax"),
     *("rope", "rotary_embedding", "cross_entropy", "linear_cross_entropy", "selective_log_softmax"),
 ]
+# Reference timings that docs/limits.md lists as missing.
+GAPS = {"rms_norm": {("torch", f"x:bfloat16 weight:float32 {mode}") for mode in ("grad", "no_grad")}}
 
 
 @pytest.fixture
@@ -50,12 +52,13 @@ def test_a_swept_backend_has_a_record_for_every_planned_case(name, monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(entries[0].environment.torch))
     swept = [impl for impl in op.definition.implementations.values() if impl.name in SWEPT_BACKENDS]
     have = {(entry.impl, entry.kind, str(entry.dims)) for entry in entries}
-    for item in plan(op.spec, "cuda"):
-        takers = [impl.name for impl in swept if not impl.limit_refusals(item.case)]
-        wanted = {
-            (impl, op.spec.kind(item.case), str(item.case.dims)) for impl in takers if item.timed or impl != "torch"
-        }
-        assert wanted <= have
+    wanted = {
+        (impl.name, op.spec.kind(item.case), str(item.case.dims))
+        for item in plan(op.spec, "cuda")
+        for impl in swept
+        if not impl.limit_refusals(item.case) and (item.timed or impl.name != "torch")
+    }
+    assert {(impl, kind) for impl, kind, _ in wanted - have} == GAPS.get(name, set())
     assert {entry.status for entry in entries if entry.impl == "popcorn"} == {"pass"}
 
 
@@ -64,6 +67,16 @@ def test_hopper_gets_a_first_party_kernel_for_training_and_ampere_the_reference(
     explanation = explain_on("sm_90", name, 16000, grad=True)
     assert explanation.backend == "popcorn" and "carried over" in str(explanation)
     assert explain_on("sm_80", name, 16000, grad=True).backend == "torch"
+
+
+@pytest.mark.parametrize("tokens", [256, 1024, 4096, 16384])
+@pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (True, 1024)])
+@pytest.mark.parametrize("unfused", [{"softcap": 50.0}, {"sinks": True}], ids=str)
+def test_a_timing_of_fused_attention_does_not_speak_for_a_call_that_torch_cannot_fuse(
+    tokens, causal, window, unfused, explain_on
+):
+    explanation = explain_on("sm_90", "attn", tokens, True, changes=unfused | {"causal": causal, "window_size": window})
+    assert explanation.backend == "popcorn:triton", explanation
 
 
 def test_decoding_gets_one_too(explain_on):

@@ -82,8 +82,11 @@ def test_every_kind_and_shape_class_is_a_thorough_case_of_a_gpus_plan(name):
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_hopper_admits_the_first_party_kernel_and_never_runs_the_reference(name, hopper):
+def test_hopper_admits_the_first_party_kernel_and_runs_a_fused_one(name, hopper):
     for case in at_real_sizes(name):
         explanation = hopper.explain(name, case)
         ours = [each for each in explanation.candidates if each.impl.name.partition(":")[0] == "popcorn"]
-        assert any(not each.objection for each in ours) and explanation.backend != "torch", explanation
+        assert any(not each.objection for each in ours), explanation
+        # With no window or soft cap, this reference is itself torch's fused attention.
+        fused = name == "attn" and case.options["window_size"] is None and case.options["softcap"] is None
+        assert explanation.backend != "torch" or fused, explanation

@@ -1,6 +1,8 @@
 """Ranks an op's implementations for one call, from evidence alone."""
 
+import functools
 import math
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import torch
@@ -55,7 +57,18 @@ def _kind_gap(kind: str, other: str) -> float:
     return OTHER_OPTION * len(set(mine) ^ set(theirs)) + OTHER_PRECISION * precision
 
 
-def _nearest_timing(call: Position, found: Findings) -> Finding | None:
+@functools.cache
+def _options(kind: str) -> frozenset[str]:
+    """Its options and tensors, without their dtypes."""
+    return frozenset(word.partition(":")[0] for word in kind.split() if not word.startswith("autocast="))
+
+
+def _nearest_timings(call: Position, found: Findings) -> list[Finding]:
+    """The nearest for each set of options that is closest to the call's, nearest first.
+
+    Options come before size, since one of them can take a reference off its fused path and make it ten times slower.
+    """
+
     def gap(each: Finding) -> tuple[float, bool]:
         borrowed = _kind_gap(call.kind, each.entry.kind) + OTHER_ENVIRONMENT * each.remoteness
         return call.distance(each.entry) + borrowed + OTHER_CODE * bool(each.stale), each.shipped
@@ -64,7 +77,13 @@ def _nearest_timing(call: Position, found: Findings) -> Finding | None:
         reaches = entry.size.tokens >= FEW_TOKENS or call.size.tokens <= REACH_OF_FEW * entry.size.tokens
         return reaches and entry.grad == bool(call.case.grad)
 
-    return min((each for each in found.timed if speaks(each.entry)), key=gap, default=None)
+    by_options = defaultdict(list)
+    for each in found.timed:
+        if speaks(each.entry):
+            by_options[_options(each.entry.kind)].append(each)
+    changes = {key: len({word.partition("=")[0] for word in key ^ _options(call.kind)}) for key in by_options}
+    fewest = min(changes.values(), default=0)
+    return sorted((min(by_options[key], key=gap) for key, count in changes.items() if count == fewest), key=gap)
 
 
 def _expected(call: Position, evidence: Finding, scaling: float) -> tuple[Timing, float]:
@@ -127,7 +146,7 @@ def assess_on(
     """For a machine that has its library, which need not be this one."""
     baseline = evidence_of(REFERENCE).on(place)
     if impl.name == REFERENCE:
-        timed = _nearest_timing(call, baseline)
+        timed = next(iter(_nearest_timings(call, baseline)), None)
         timing, unit = _expected(call, timed, _scaling(call, timed)) if timed else (None, 1.0)
         return Candidate(impl, timed_by=timed, cost=1.0, expected=timing, unit_us=unit)
     if reason := impl.withheld():
@@ -137,9 +156,10 @@ def assess_on(
     if admission.proof is None:
         return Candidate(impl, admission.objection, admission.unmeasured, failed=bool(admission.failure))
     candidate = Candidate(impl, admitted_by=admission.proof)
-    if (timed := _nearest_timing(call, evidence.on(place))) is None:
+    if not (timings := _nearest_timings(call, evidence.on(place))):
         return replace(candidate, objection="passed, but is not timed near this size", unmeasured=True)
-    return _against_reference(call, candidate, timed, baseline)
+    # An option that slows the reference does so in any company.
+    return min((_against_reference(call, candidate, each, baseline) for each in timings), key=lambda each: each.cost)
 
 
 def ranked(candidates: list[Candidate], criteria: Criteria) -> list[Candidate]:
