@@ -141,9 +141,9 @@ def test_commands_are_found_and_a_wrong_one_is_caught(complaint):
 
 def test_known_issues_names_every_recorded_failure_under_its_library_and_version():
     page = (ROOT / "docs" / "known-issues.md").read_text(encoding="utf-8")
-    sections = {part.split()[0]: part for part in page.split("\n## ")[1:]}
+    sections = {re.match(r"\w+", part)[0]: part for part in page.split("\n## ")[1:]}
     failures = [(op, entry) for op in KERNELS for entry in shipped_store().entries(op) if entry.status in FAILURES]
     for op, entry in failures:
         section = sections[entry.impl.partition(":")[0]]
-        assert section.split()[1] == entry.library.partition("+")[0]
+        assert section.partition("\n")[0].split()[-1] == entry.library.partition("+")[0]
         assert re.search(rf"^\|.*`{op}`.* \| ", section, re.MULTILINE), (op, entry.impl)
