@@ -190,7 +190,8 @@ def chart(run, path):
         axes.tick_params(left=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     speed.set_yticks(list(ticks), list(ticks.values()))
-    keys = [Patch(color=COLOURS[name], label=label) for name, label in NAMES.items()]
+    shown = {name for each in run["workloads"].values() for name in each["results"]}
+    keys = [Patch(color=COLOURS[name], label=label) for name, label in NAMES.items() if name in shown]
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     figure.suptitle(f"Training in bf16 on one {run['card']}")
     # The same results give the same file.
