@@ -8,7 +8,7 @@ from torch import Tensor
 
 from popcorn import KERNELS
 from popcorn.backends.popcorn import configs
-from popcorn.backends.popcorn.flash_kernels import STRIDE_UNIT, forward, key_gradients, query_gradient
+from popcorn.backends.popcorn.flash_kernels import STRIDE_UNIT, flash_forward, flash_key_gradients, flash_query_gradient
 from popcorn.backends.popcorn.launch import Kernel
 from popcorn.backends.popcorn.rows import covering_block, fresh_like
 from popcorn.kernels._adapting import dense, needs_grad, refuse_second_order
@@ -56,7 +56,7 @@ class _Call:
         """`own` are the kernel's other tensors."""
         step, rows, warps, stages, _ = tile
         tiles = length // rows + self._sequences if self._packed else -(-length // rows) * self._sequences
-        scale = () if kernel is forward else (self.scale,)
+        scale = () if kernel is flash_forward else (self.scale,)
         kernel.launch(
             tiles * heads, warps, *self.inputs, *own, *self._scalars, *scale, *self._constants, rows, step, stages
         )
@@ -67,7 +67,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     call = _Call(q, k, v, edges, options)
     out, lse = fresh_like(q), q.new_empty((call.q_heads, call.tokens), dtype=torch.float32)
-    call.launch(forward, call.tiles.forward, call.seq, call.q_heads, sinks, out, lse)
+    call.launch(flash_forward, call.tiles.forward, call.seq, call.q_heads, sinks, out, lse)
     return out, lse
 
 
@@ -88,11 +88,11 @@ class _Attention(torch.autograd.Function):
         call = _Call(q, k, v, edges, ctx.options)
         dout, dq, dk, dv, dsinks = dense(dout), fresh_like(q), None, None, None
         pairs, exact = lse.new_empty(*lse.shape, 2), torch.empty_like(lse) if ctx.needs_input_grad[3] else None
-        call.launch(query_gradient, call.tiles.queries, call.seq, call.q_heads, out, dout, lse, pairs, dq, exact)
+        call.launch(flash_query_gradient, call.tiles.queries, call.seq, call.q_heads, out, dout, lse, pairs, dq, exact)
         if ctx.needs_input_grad[1] or ctx.needs_input_grad[2]:
             dk, dv = fresh_like(k), fresh_like(v)
             for results in ((dk, None), (None, dv)) if call.tiles.apart else ((dk, dv),):
-                call.launch(key_gradients, call.tiles.keys, call.kv_seq, call.kv_heads, dout, pairs, *results)
+                call.launch(flash_key_gradients, call.tiles.keys, call.kv_seq, call.kv_heads, dout, pairs, *results)
         if exact is not None:
             shares = (sinks.float()[:, None] * _LOG2_E - lse).exp2_()
             dsinks = shares.mul_(exact).sum(1).neg_().to(sinks.dtype)

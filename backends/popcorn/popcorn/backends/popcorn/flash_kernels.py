@@ -125,7 +125,7 @@ def _reach(
 
 
 @Kernel
-def forward(
+def flash_forward(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
@@ -196,7 +196,7 @@ def forward(
 
 
 @Kernel
-def query_gradient(
+def flash_query_gradient(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
@@ -277,7 +277,7 @@ def query_gradient(
 
 
 @Kernel
-def key_gradients(
+def flash_key_gradients(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
