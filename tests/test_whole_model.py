@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 pytest.importorskip("transformers")
 
+import curves
 import model_jobs
 import model_report
 import model_variants
@@ -41,6 +42,16 @@ def test_popcorn_trains_as_stock_does(run, workload):
     assert len(patched["losses"]) == 1 + 2 + 4
     assert stock["built_logits"] and not patched["built_logits"]
     assert {"rms_norm", "rope", "swiglu", "linear_cross_entropy"} <= patched["choices"].keys()
+
+
+@pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
+def test_the_curves_on_real_text_agree(tmp_path, monkeypatch):
+    out = tmp_path / "curves.json"
+    monkeypatch.setattr(sys, "argv", ["curves.py", "--tiny", "--steps", "30", "--rows", "8", "--out", str(out)])
+    curves.main()
+    losses = json.loads(out.read_text())["losses"]
+    assert losses["patched"] == pytest.approx(losses["unpatched"], abs=0.002)
+    assert losses["unpatched"][0] - losses["unpatched"][-1] > 0.05
 
 
 def test_a_refusal_is_a_result(run):
