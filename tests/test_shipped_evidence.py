@@ -1,6 +1,7 @@
 """What a Hopper GPU would be given from the shipped records, worked out with no GPU."""
 
 import itertools
+import re
 from collections import Counter
 
 import pytest
@@ -8,13 +9,15 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from popcorn import KERNELS
+from popcorn.bench import outlook
 from popcorn.bench.cli import main
 from popcorn.bench.support import matrix
 from popcorn.bench.terminal import Exit
 from popcorn.declare.manifest import Caution
 from popcorn.declare.plan import dims_for, plan, usual_case
 from popcorn.declare.samples import draw
-from popcorn.evidence.store import shipped_store
+from popcorn.evidence.store import all_stores, shipped_store
+from popcorn.selection import candidates
 from popcorn.selection.objective import Criteria
 
 GPU = torch.device("cuda", 0)
@@ -170,6 +173,17 @@ def test_a_pass_beside_a_known_fault_does_not_admit_a_call_that_could_have_it(na
 
 def test_inductor_does_not_get_the_call_on_which_it_ran_out_of_memory(explain_on):
     assert [explain_on("sm_90", "wall_attn", tokens, True).backend for tokens in (128, 4096)] == ["inductor", "torch"]
+
+
+def test_info_on_a_measured_gpu_names_the_libraries_to_install(hopper, monkeypatch, capsys):
+    spec = KERNELS["swiglu"].spec
+    chosen = hopper.explain("swiglu", usual_case(spec, {"...": 4096, "hidden": 14336}, "bfloat16", True))
+    monkeypatch.setattr(outlook, "environment_of", lambda device: candidates.environment_of(GPU))
+    monkeypatch.setattr(outlook, "KERNELS", {"swiglu": KERNELS["swiglu"]})
+    outlook.show(GPU, all_stores())
+    output = capsys.readouterr().out
+    assert chosen.backend != "torch" and re.search(rf"{chosen.backend} .* runs 1 of 1: swiglu", output)
+    assert re.search("For more kernels, install .*liger-kernel", output) and "No evidence" not in output
 
 
 def test_the_shipped_evidence_can_be_ignored(explain_on, monkeypatch):

@@ -240,7 +240,7 @@ CUT_OFF = """all => all.filter(each => {
 @pytest.mark.parametrize("width", [360, 1280])
 def test_every_speed_up_and_figure_can_be_read(shipped, width):
     page = shipped(width=width)
-    assert page.locator("#runs .gain").count() > 5 and page.locator("#runs td").evaluate_all(CUT_OFF) == []
+    assert page.locator("#runs .gain").count() > 5 and page.locator("#runs td:not(:empty)").evaluate_all(CUT_OFF) == []
     page.click("#runs-rms_norm")
     page.click("#figures")
     expect(page.locator("#sizes td[data-header=speed-up]").first).to_have_text("1.00×")

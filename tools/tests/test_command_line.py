@@ -12,11 +12,8 @@ import torch
 import toy
 
 import popcorn
-from popcorn.bench import outlook
 from popcorn.bench.cli import main
-from popcorn.declare.plan import usual_case
-from popcorn.evidence.store import Store, all_stores, local_store
-from popcorn.selection import candidates
+from popcorn.evidence.store import Store, local_store
 
 MODULE = """
 import ctypes, os, time, torch
@@ -241,18 +238,6 @@ def test_info_fits_a_screen_and_says_what_will_run(capsys):
     output, warnings = capsys.readouterr()
     assert re.search(r"quick .* runs 1 of \d+: scale\n", output) and "No evidence" not in output
     assert "torn.parquet is damaged" in warnings
-
-
-def test_info_on_a_measured_gpu_names_the_libraries_to_install(hopper, monkeypatch, capsys):
-    spec = popcorn.KERNELS["swiglu"].spec
-    chosen = hopper.explain("swiglu", usual_case(spec, {"...": 4096, "hidden": 14336}, "bfloat16", True))
-    gpu = torch.device("cuda", 0)
-    monkeypatch.setattr(outlook, "environment_of", lambda device: candidates.environment_of(gpu))
-    monkeypatch.setattr(outlook, "KERNELS", {"swiglu": popcorn.KERNELS["swiglu"]})
-    outlook.show(gpu, all_stores())
-    output = capsys.readouterr().out
-    assert chosen.backend != "torch" and re.search(rf"{chosen.backend} .* runs 1 of 1: swiglu", output)
-    assert re.search("For more kernels, install .*liger-kernel", output) and "No evidence" not in output
 
 
 @pytest.mark.parametrize(

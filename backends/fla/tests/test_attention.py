@@ -57,7 +57,10 @@ def test_packed_sequences_may_be_empty_and_their_boundaries_may_change_in_place(
     for edges in ([0, 0, 20, 20], [0, 7, 7, 20]):
         given["cu_seqlens"].copy_(torch.tensor(edges))
         torch.testing.assert_close(
-            op.definition.named("fla").load()(**given), op.reference(**given), atol=4e-3, rtol=4e-3
+            op.definition.named("fla").load()(*map(given.get, op.spec.positional)),
+            op.reference(**given),
+            atol=4e-3,
+            rtol=4e-3,
         )
 
 
