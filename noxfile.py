@@ -63,6 +63,16 @@ def release(session: nox.Session) -> None:
 @nox.session
 def test(session: nox.Session) -> None:
     """Runs every package's tests under Bazel, each backend's in its own environment."""
+    _bazel_test(session)
+
+
+@nox.session
+def exhaustive(session: nox.Session) -> None:
+    """Runs `test` with the slow tests too."""
+    _bazel_test(session, "--test_arg=-m", "--test_arg=")
+
+
+def _bazel_test(session: nox.Session, *options: str) -> None:
     (program, variables), provided = bazel(), provide()
     names = ["core", "tests", *BACKENDS]
     with ThreadPoolExecutor(2) as pool:
@@ -75,7 +85,7 @@ def test(session: nox.Session) -> None:
     flags += [f"--test_env={name}={value}" for name, value in provided.items()]
     (ENVS / "bazelrc").write_text("".join(f"common {shlex.quote(flag)}\n" for flag in flags))
     try:
-        session.run(program, "test", *(session.posargs or ["//..."]), env=variables)
+        session.run(program, "test", *options, *(session.posargs or ["//..."]), env=variables)
     finally:
         _summarise(sorted((ROOT / "bazel-testlogs").glob("**/test.xml")))
 

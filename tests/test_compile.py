@@ -23,6 +23,8 @@ CALLS = [(name, None) for name in KERNELS] + [
     for each in MANIFEST.adapters
     if HALF_PRECISION not in each.limits
 ]
+FIRST_PARTY = {each.op for each in MANIFEST.adapters}
+FULL_GRAPHS = [pytest.param(*call, marks=() if call[0] in FIRST_PARTY else pytest.mark.slow) for call in CALLS]
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +59,7 @@ def assert_like_reference(op, function, tensors):
     torch.testing.assert_close(with_gradients(function, tensors), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("name", "backend"), CALLS)
+@pytest.mark.parametrize(("name", "backend"), FULL_GRAPHS)
 def test_one_full_graph_serves_every_length(name, backend, triton_device):
     op, options = KERNELS[name], required_options(KERNELS[name])
     compiler = "inductor" if name in WITH_INDUCTOR or triton_device.type == "cuda" else "aot_eager"

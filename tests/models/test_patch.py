@@ -110,7 +110,7 @@ def test_gradient_checkpointing_even_if_the_forced_block_ends_before_the_backwar
 
 @pytest.mark.parametrize("backend", [None, "popcorn"])
 @pytest.mark.parametrize("precision", ["autocast", "bf16"])
-@pytest.mark.parametrize("kind", ["qwen3", "gemma2"])
+@pytest.mark.parametrize("kind", ["qwen3", pytest.param("gemma2", marks=pytest.mark.slow)])
 def test_half_precision_is_as_near_to_float32_as_the_stock_model(kind, precision, backend):
     stock, patched = pair(kind)
     truth = step(copy.deepcopy(stock), batch())
@@ -239,7 +239,11 @@ def test_the_gate_is_recomputed_under_autocast(weights, autocast, monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "backend", "compiler"),
-    [("llama", None, "aot_eager"), ("gemma3_text", None, "aot_eager"), ("phi3", "popcorn", "inductor")],
+    [
+        ("llama", None, "aot_eager"),
+        ("gemma3_text", None, "aot_eager"),
+        pytest.param("phi3", "popcorn", "inductor", marks=pytest.mark.slow),
+    ],
 )
 def test_a_patched_model_compiles_to_one_graph_for_every_length(kind, backend, compiler):
     torch.compiler.reset()

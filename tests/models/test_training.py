@@ -170,6 +170,7 @@ def test_ddp_and_fsdp_on_two_ranks(tmp_path, monkeypatch):
     torch.multiprocessing.spawn(rank_main, args=(tmp_path,), nprocs=2)
 
 
+@pytest.mark.slow
 def test_real_weights_give_the_same_loss_gradients_and_greedy_tokens():
     name = pretrained_model()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")

@@ -136,6 +136,7 @@ def test_a_budget_stops_a_fill_in_mid_case(start):
     assert "cases are left" in output and ("hangs", "timeout") not in statuses()
 
 
+@pytest.mark.slow
 def test_eight_fills_at_once_lose_nothing(start):
     for process in [start("fill", "double", "--backend", "good", "--limit", 1, "--force") for _ in range(8)]:
         finish(process)

@@ -17,7 +17,7 @@ def compiled_for(calls, capability, cache):
     return set(declared), compiled
 
 
-@pytest.mark.parametrize("capability", ["80", "90", "100"])
+@pytest.mark.parametrize("capability", ["90", *(pytest.param(arch, marks=pytest.mark.slow) for arch in ("80", "100"))])
 def test_every_kernel_compiles(capability, tmp_path):
     declared, compiled = compiled_for("usual", capability, tmp_path)
     assert {each["kernel"] for each in compiled} == declared

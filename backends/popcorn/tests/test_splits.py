@@ -47,6 +47,7 @@ def small_cases(op):
     return distinct(op.spec, reversed(by_kind.values()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRITON_OPS)
 def test_the_judge_passes_the_halves_at_every_dtype_and_option(name, triton_device):
     op = KERNELS[name]
