@@ -90,6 +90,9 @@ import gc, time
 started = time.perf_counter()
 import torch
 torch_done = time.perf_counter()
+# Importing torch leaves a full collection due, which would fall on whatever allocates next.
+gc.collect()
+collected = time.perf_counter()
 from popcorn.kernels import rms_norm
 imported = time.perf_counter()
 from popcorn.implementations import backends
@@ -101,11 +104,9 @@ hopper = Environment("NVIDIA H200", "NVIDIA H200", "sm_90", "", "")
 ranker.environment_of = candidates.environment_of = lambda device: hopper
 backends.install_refusal = backends.device_refusal = lambda *args: None
 x = torch.empty(8, 4096, dtype=torch.bfloat16)
-# Importing torch leaves a full collection due, which would fall on whatever allocates next.
-gc.collect()
 weight, before = x[0], time.perf_counter()
 assert rms_norm.explain(x, weight).backend == "popcorn"
-print(torch_done - started, imported - torch_done, time.perf_counter() - before)
+print(torch_done - started, imported - collected, time.perf_counter() - before)
 """
 
 
