@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
-from popcorn.backends.popcorn import configs, glu, linear_loss, loss, norm, rotary, softmax
+from popcorn.backends.popcorn import configs, flash, glu, linear_loss, loss, norm, rotary, softmax
 from popcorn.backends.popcorn.configs import Tile
 from popcorn.backends.popcorn.rows import covering_block
 
@@ -35,12 +36,13 @@ class Search(NamedTuple):
     key: int | None
     tiles: list[Tile]
     workloads: Callable[[int], list[Work]]
+    part: str = ""
 
 
 class _Context:
     """Stands in for autograd's, so that a backward is timed with no engine around it."""
 
-    needs_input_grad = (True,) * 4
+    needs_input_grad: tuple[bool, ...] = (True,) * 4
 
     def save_for_backward(self, *tensors: Any) -> None:
         self.saved_tensors = tensors
@@ -137,6 +139,34 @@ def _loss_work(table: str, vocab: int, elements: int) -> Work:
     return lambda: loss.cross_entropy(logits, labels, -100, 0.0, "mean", None), logits.nbytes
 
 
+def _attention_work(width: int, part: str, elements: int) -> list[Work]:
+    """Chats, long rows, and long rows under a window. The time of a gradient's kernel includes the other's."""
+    heads, tokens = (4, 1) if width == 256 else (32, 8), min(elements // 2**10, 2**13)
+    q, k, v = (_values(tokens, count, width) for count in (heads[0], heads[1], heads[1]))
+    chats = itertools.accumulate(itertools.cycle((400, 150, 900, 310, 620, 80, 1500, 480)), initial=0)
+    chat_edges, row_edges = list(itertools.takewhile(tokens.__gt__, chats)), range(0, tokens, 4096)
+
+    def work(starts: Any, window: int | None) -> Work:
+        rest = None, torch.tensor([*starts, tokens], device="cuda").int(), flash._Options(True, None, window, None)
+        if part == "forward":
+            return lambda: flash._forward(q, k, v, *rest), 2 * (q.nbytes + k.nbytes)
+        context = _Context()
+        context.needs_input_grad = (True, part == "keys", part == "keys", False)
+        upstream = torch.randn_like(flash._Attention.forward(context, q, k, v, *rest))
+        return lambda: flash._Attention.backward(context, upstream), 4 * (q.nbytes + k.nbytes)
+
+    return [work(chat_edges, None), work(row_edges, None), work(row_edges, 512)]
+
+
+def _attention_searches() -> Iterator[Search]:
+    for width, part in itertools.product(configs.ATTENTION, ("forward", "queries", "keys")):
+        shapes = [(64, 4), (128, 8), *[(128, 4)] * (width == 64), *[(64, 8)] * (width == 256 and part == "keys")]
+        options = itertools.product((32, 64, 128)[: 2 if width == 256 else 3], shapes, (2, 3))
+        tiles = {Tile(step, *shape, stages) for step, shape, stages in options}
+        tiles.add(getattr(configs.ATTENTION[width], part))
+        yield Search("ATTENTION", width, sorted(tiles), functools.partial(_attention_work, width, part), part)
+
+
 def searches() -> list[Search]:
     def flat(blocks: tuple[int, ...]) -> list[Tile]:
         return [Tile(block, 1, w) for block in blocks for w in (2, 4, 8, 16, 32) if 8 <= block // (32 * w) <= 32]
@@ -153,26 +183,36 @@ def searches() -> list[Search]:
     sums = [Tile(block, rows, warps) for block in (16, 32, 64) for rows in (64, 128, 256) for warps in (4, 8)]
     every += [Search("PARTIAL_SUMS", None, sums, functools.partial(_row_work, "NORM_BACKWARD", 768))]
     every += [losses(table) for table in ("LOSS_FORWARD", "LOSS_BACKWARD", "LOSS_IN_PLACE")]
+    every += _attention_searches()
     wanted = set(sys.argv[1:])
     return [s for s in every if not wanted or not wanted.isdisjoint((s.table, f"{s.table}:{s.key}"))]
+
+
+SEARCHES = searches()
 
 
 def _apply(search: Search, tile: Tile) -> None:
     if search.key is None:
         setattr(configs, search.table, tile)
     else:
-        getattr(configs, search.table)[search.key] = tile
+        table = getattr(configs, search.table)
+        table[search.key] = table[search.key]._replace(**{search.part: tile}) if search.part else tile
+    configs.attention_tiles.cache_clear()
     for cached in (norm.forward_plan, norm.backward_plans, rotary.plan_for, softmax.plan_for, glu.flat_plan):
         cached.cache_clear()
 
 
-def _compile(job: tuple[int, Tile]) -> None:
-    """Fills Triton's cache on disk, which the timing process then reads."""
-    search = searches()[job[0]]
+def _fits(job: tuple[int, Tile]) -> bool:
+    """Also fills Triton's cache on disk, which the timing process then reads."""
+    search = SEARCHES[job[0]]
     _apply(search, job[1])
-    with torch.no_grad():
-        for call, _ in search.workloads(2**18):
-            call()
+    try:
+        with torch.no_grad():
+            for call, _ in search.workloads(2**18):
+                call()
+    except triton.OutOfResources:
+        return False
+    return True
 
 
 def _milliseconds(call: Callable[[], Any], repeats: int = 6) -> float:
@@ -190,21 +230,21 @@ def _milliseconds(call: Callable[[], Any], repeats: int = 6) -> float:
 
 @torch.no_grad()
 def main() -> None:
-    jobs = [(at, tile) for at, search in enumerate(searches()) for tile in search.tiles if tile.per_sm == 1]
+    jobs = [(at, tile) for at, search in enumerate(SEARCHES) for tile in search.tiles if tile.per_sm == 1]
     with multiprocessing.get_context("fork").Pool(min(16, os.cpu_count() or 1)) as pool:
-        pool.map(_compile, jobs, chunksize=1)
+        too_large = {job for job, fits in zip(jobs, pool.map(_fits, jobs, chunksize=1), strict=True) if not fits}
     source = _values(2**29)
     target = torch.empty_like(source)
     rate = 2 * source.nbytes / _milliseconds(lambda: target.copy_(source))
     print(f"{torch.cuda.get_device_name()}: copies at {rate / 1e9:.2f} TB/s. Figures are times over that floor.")
-    for search in searches():
+    for at, search in enumerate(SEARCHES):
         workloads, results = search.workloads(ELEMENTS), []
-        for tile in search.tiles:
+        for tile in (tile for tile in search.tiles if (at, tile) not in too_large):
             _apply(search, tile)
             results.append(([_milliseconds(call) * rate / moved for call, moved in workloads], tile))
         ranked = sorted(results, key=lambda result: sum(result[0]))
         _apply(search, ranked[0][1])
-        print(search.table, search.key or "", flush=True)
+        print(search.table, search.key or "", search.part, flush=True)
         for ratios, tile in ranked[:6]:
             print(f"    Tile{tuple(tile)}", *(f"{ratio:.3f}" for ratio in ratios))
 

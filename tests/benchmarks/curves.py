@@ -90,7 +90,7 @@ def main():
     losses = {"unpatched": train(config, batches, device, patched=False), "patched": patched}
     losses["unpatched, in another order"] = train(config, batches[::-1], device, patched=False)
     card = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    run = {"card": card, "versions": versions(None), "command": shlex.join(["python", *sys.argv]), "config": config}
+    run = {"card": card, "versions": versions(), "command": shlex.join(["python", *sys.argv]), "config": config}
     args.out.parent.mkdir(parents=True, exist_ok=True)
     args.out.write_text(json.dumps(run | {"choices": dict(trace.choices), "losses": losses}) + "\n")
     print(table(losses))

@@ -87,11 +87,11 @@ def describe_device(connection, device):
         connection.send({"card": "CPU"})
 
 
-def measure(connection, workload, variant_name, profiles, device, liger_folder, caches):
+def measure(connection, workload, variant_name, profiles, device, library_folder, caches):
     started = time.perf_counter()
     folder = tempfile.mkdtemp(dir=caches)
     os.environ.update({name: f"{folder}/{name}" for name in CACHES})
-    variant = VARIANTS[variant_name](workload, liger_folder)
+    variant = VARIANTS[variant_name](workload, library_folder)
     try:
         warm_up(variant, device)
     except Exception as error:

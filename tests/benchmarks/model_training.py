@@ -68,8 +68,8 @@ def warm_up(variant, device):
         # Its logits are large, and nothing is compiled for them.
         workload = replace(workload, config=workload.config | {"vocab_size": 512})
     model = variant.model(workload, device)
-    with torch.autocast(device.type, torch.bfloat16, enabled=workload.trainer):
-        loss = model(**_placed(variant.batches(workload)[0], device), **variant.arguments).loss
+    with torch.autocast(device.type, torch.bfloat16, enabled=workload.trainer or variant.autocasts):
+        loss = model(**_placed(variant, variant.batches(workload)[0], device)).loss
     loss.backward()
     now(device)
 
@@ -93,7 +93,7 @@ class Meter(transformers.TrainerCallback):
 
     def on_forward(self, model, inputs, output):
         self.losses.append(output.loss.detach())
-        self.built_logits |= output.logits is not None
+        self.built_logits |= torch.is_tensor(output.logits)
 
     def on_train_begin(self, *args, **kwargs):
         self.marks.append(now(self.device))
@@ -147,19 +147,22 @@ def train(variant, device, publish, profiles):
     publish(**variant.notes)
 
 
-def _placed(batch, device):
-    return {name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
+def _placed(variant, batch, device):
+    sent = {name: value for name, value in batch.items() if torch.is_tensor(value) and name not in variant.on_host}
+    return batch | {name: value.to(device) for name, value in sent.items()} | variant.arguments
 
 
 def _with_loop(model, variant, device, meter):
-    placed = [_placed(batch, device) | variant.arguments for batch in variant.batches(variant.workload)]
+    placed = [_placed(variant, batch, device) for batch in variant.batches(variant.workload)]
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=variant.workload.learning_rate, fused=True)
     # Dispatch may choose differently at each length, so it is watched at them all.
     watched = range(2, len(placed)) if variant.workload.layout == "padded" and "patch" in variant.notes else ()
     meter.on_train_begin()
     for index in [*meter.order, *watched]:
-        model(**placed[index]).loss.backward()
+        with torch.autocast(device.type, torch.bfloat16, enabled=variant.autocasts):
+            loss = model(**placed[index]).loss
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         meter.on_step_end()

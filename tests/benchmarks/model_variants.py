@@ -1,13 +1,15 @@
 """The ways to run a workload. Each may change its process for good, so each gets a process of its own."""
 
 import contextlib
+import gc
 import math
 import os
 import sys
+import tempfile
 
 import torch
 import transformers
-from model_workloads import batches, build, packed
+from model_workloads import batches, build, packed, tokenizer
 
 CORE_WHEEL = ("torch", "inductor", "popcorn")
 LOSS_CHUNKS_BY_HAND = 4
@@ -18,10 +20,15 @@ class Refused(Exception):
 
 
 class Stock:
-    def __init__(self, workload, liger_folder=None):
+    # The parts of a batch that are not sent to the device.
+    on_host, autocasts = (), False
+
+    def __init__(self, workload, library_folder=None):
         self.workload = workload
         # What every call passes beside its batch, and what the results say about this variant.
         self.arguments, self.notes = {}, {}
+        if library_folder:
+            sys.path.insert(0, str(library_folder))
 
     def model(self, workload, device):
         return build(workload, device)
@@ -36,12 +43,10 @@ class Stock:
 class Liger(Stock):
     """Liger's patch for the family. Its defaults switch on every kernel that it has for training."""
 
-    def __init__(self, workload, liger_folder=None):
-        super().__init__(workload)
+    def __init__(self, workload, library_folder=None):
+        super().__init__(workload, library_folder)
         # The search takes minutes.
         os.environ["LIGER_FUSED_MOE_AUTOTUNE"] = "0"
-        if liger_folder:
-            sys.path.insert(0, str(liger_folder))
         from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 
         MODEL_TYPE_TO_APPLY_LIGER_FN[workload.config["model_type"]]()
@@ -50,8 +55,8 @@ class Liger(Stock):
 class ByHand(Liger):
     """What a user can add to Liger: larger chunks in its loss, and a flat batch with variable-length attention."""
 
-    def __init__(self, workload, liger_folder=None):
-        super().__init__(workload, liger_folder)
+    def __init__(self, workload, library_folder=None):
+        super().__init__(workload, library_folder)
         # Liger cuts the tokens into about vocabulary / (hidden × this) chunks; 1 is its default.
         ratio = workload.config["vocab_size"] / workload.config["hidden_size"]
         self.arguments = {"chunk_mem_const": math.ceil(ratio / LOSS_CHUNKS_BY_HAND)}
@@ -64,8 +69,43 @@ class ByHand(Liger):
         return [flattened(batch) if workload.flattens else batch for batch in batches(workload)]
 
 
+class Unsloth(Stock):
+    """Unsloth's own loader, called as its trainer calls it: on flat batches, under autocast."""
+
+    on_host, autocasts = ("packed_seq_lengths",), True
+
+    def __init__(self, workload, library_folder=None):
+        super().__init__(workload, library_folder)
+        os.environ |= {"HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1"}
+        os.environ["UNSLOTH_COMPILE_LOCATION"] = f"{os.environ['TORCHINDUCTOR_CACHE_DIR']}/unsloth"
+        from unsloth import FastLanguageModel
+
+        self.loader = FastLanguageModel
+
+    def model(self, workload, device):
+        rank, model = workload.lora_rank, build(workload, device)
+        adapters = {name: value for name, value in model.state_dict().items() if "lora_" in name}
+        with tempfile.TemporaryDirectory() as folder:
+            (model.unload() if rank else model).save_pretrained(folder)
+            tokenizer().save_pretrained(folder)
+            settings = {"dtype": torch.bfloat16, "load_in_4bit": False, "use_gradient_checkpointing": bool(rank)}
+            model, _ = self.loader.from_pretrained(folder, 16384, full_finetuning=not rank, **settings)
+        if rank:
+            # Its own kind of checkpoint, "unsloth", saves memory by copying to the host, and is no faster.
+            model = self.loader.get_peft_model(model, rank, lora_alpha=2 * rank, use_gradient_checkpointing=True)
+            model.load_state_dict(adapters, strict=False)
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        return model.train()
+
+    def batches(self, workload):
+        flat = [flattened(batch) for batch in batches(workload)]
+        kept = ("input_ids", "labels", "position_ids")
+        return [{name: each[name] for name in kept} | {self.on_host[0]: each["cu_seq_lens_q"].diff()} for each in flat]
+
+
 class Popcorn(Stock):
-    def __init__(self, workload, liger_folder=None):
+    def __init__(self, workload, library_folder=None):
         super().__init__(workload)
         hold_to_core_wheel()
 
@@ -88,7 +128,7 @@ class Popcorn(Stock):
         self.notes |= {"choices": dict(trace.choices), "fallbacks": dict(trace.fallbacks)}
 
 
-VARIANTS = {"stock": Stock, "liger": Liger, "by-hand": ByHand, "popcorn": Popcorn}
+VARIANTS = {"stock": Stock, "liger": Liger, "by-hand": ByHand, "unsloth": Unsloth, "popcorn": Popcorn}
 
 
 def hold_to_core_wheel():

@@ -5,11 +5,13 @@ import math
 import random
 from dataclasses import dataclass, replace
 
+import tokenizers
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 IGNORED = -100
+WORDS = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(500))]
 LLAMA_1B = {
     "model_type": "llama",
     "vocab_size": 128256,
@@ -110,7 +112,8 @@ class Workload:
     learning_rate: float = 5e-5
     lora_rank: int = 0
     trainer: bool = False
-    by_hand: bool = True
+    # Who runs it beside stock, Liger and Popcorn.
+    peers: tuple = ("by-hand",)
 
     @property
     def flattens(self):
@@ -142,22 +145,31 @@ def _layers(config, count):
     return config | {"num_hidden_layers": count}
 
 
+FINE_TUNERS = ("by-hand", "unsloth")
 WORKLOADS = {
     "trainer": Workload("Llama 3.2 1B", LLAMA_1B, 4, 4096, steps=3, passes=4, trainer=True),
     "dense": Workload("Llama 3.2 1B", LLAMA_1B, 4, 4096),
     "dense8b": Workload("8 layers of Llama 3.1 8B", _layers(LLAMA_8B, 8), 4, 4096),
-    "sft": Workload("Llama 3.2 1B", LLAMA_1B, 8, 0, "padded", steps=6),
+    "sft": Workload("Llama 3.2 1B", LLAMA_1B, 8, 0, "padded", steps=24, passes=1, peers=FINE_TUNERS),
     "packed": Workload("Llama 3.2 1B", LLAMA_1B, 1, 16384, "packed", passes=1),
-    "lora": Workload("Llama 3.1 8B", LLAMA_8B, 4, 0, "padded", steps=3, passes=1, learning_rate=2e-4, lora_rank=16),
+    "lora": Workload(
+        "Llama 3.1 8B", LLAMA_8B, 4, 0, "padded", steps=4, passes=1, learning_rate=2e-4, lora_rank=16, peers=FINE_TUNERS
+    ),
     "window": Workload("Gemma 3 1B", GEMMA3_1B, 2, 4096),
-    "moe": Workload("6 layers of Qwen3-30B-A3B", _layers(QWEN3_30B_A3B, 6), 2, 4096, by_hand=False),
-    "sinks": Workload("4 layers of gpt-oss-20b", _layers(GPT_OSS_20B, 4), 1, 4096, by_hand=False),
-    "hybrid": Workload("8 layers of Qwen3.5, 2,048 wide", QWEN3_5, 2, 4096, passes=1, by_hand=False),
+    "moe": Workload("6 layers of Qwen3-30B-A3B", _layers(QWEN3_30B_A3B, 6), 2, 4096, peers=()),
+    "sinks": Workload("4 layers of gpt-oss-20b", _layers(GPT_OSS_20B, 4), 1, 4096, peers=()),
+    "hybrid": Workload("8 layers of Qwen3.5, 2,048 wide", QWEN3_5, 2, 4096, passes=1, peers=()),
 }
 
 
 def configure(config):
     return transformers.AutoConfig.for_model(**config)
+
+
+def tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "<pad>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
 
 
 def random_model(config, device, attention=None):

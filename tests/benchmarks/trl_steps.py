@@ -24,20 +24,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import datasets
-import tokenizers
 import torch
 import transformers
 import trl
 from model_jobs import PAUSE, Child
 from model_training import release_memory
-from model_workloads import WORKLOADS, batches, random_model
+from model_workloads import WORDS, WORKLOADS, batches, random_model, tokenizer
 from whole_model import find_device, import_once, positive, save, versions
 
 import popcorn
 
 METHODS = ("SFT", "DPO", "GRPO")
 VARIANTS = ("default", "popcorn")
-WORDS = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(500))]
 PROMPT_SHARE = 0.4
 
 
@@ -53,12 +51,6 @@ def parse():
     if args.out.is_dir():
         parser.error(f"--out must name a file, but {args.out} is a folder")
     return args
-
-
-def tokenizer():
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "<pad>"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
 
 
 def examples(method, workload):
@@ -156,7 +148,7 @@ def main():
     for name in (f"{method}{kind}" for method in args.methods for kind in ("Trainer", "Config")):
         getattr(trl, name)
     start_method, run = find_device(device, args.timeout)
-    run |= {"versions": versions(None) | {"trl": trl.__version__}, "command": shlex.join(["python", *sys.argv])}
+    run |= {"versions": versions() | {"trl": trl.__version__}, "command": shlex.join(["python", *sys.argv])}
     run |= {"about": str(workload), "start_method": start_method, "results": {method: {} for method in args.methods}}
     args.out.parent.mkdir(parents=True, exist_ok=True)
     gc.freeze()

@@ -32,6 +32,7 @@ from model_variants import VARIANTS
 from model_workloads import WORKLOADS, configure
 
 LIBRARIES = ("torch", "triton", "transformers", "accelerate", "peft", "liger-kernel", "flash-linear-attention")
+LIBRARIES += ("unsloth", "unsloth-zoo")
 OPTIONS_OF_MODES = ("--model", "--only", "--batch", "--length")
 GIB_TO_WARM_UP = 10
 
@@ -52,9 +53,13 @@ def parse():
     parser.add_argument("--rounds", type=positive, default=2, help="turns of Liger and Popcorn at `trainer`")
     parser.add_argument("--timeout", type=positive, default=90, help="seconds for a warm-up, and for a turn")
     parser.add_argument("--liger", type=Path, help="a folder that holds Liger's unzipped wheel")
+    parser.add_argument(
+        "--unsloth", type=Path, help="a folder that holds Unsloth and what it needs; else it is left out"
+    )
     parser.add_argument("--tiny", action="store_true", help="toy shapes on the CPU, to try the script")
     args = parser.parse_args()
     args.variants = args.variants or (["stock", "popcorn"] if args.tiny else list(VARIANTS))
+    args.variants = [name for name in args.variants if name != "unsloth" or args.unsloth]
     if args.out.is_dir():
         parser.error(f"--out must name a file, but {args.out} is a folder")
     if args.liger and not (args.liger / "liger_kernel").is_dir():
@@ -72,8 +77,8 @@ def chosen_workloads(args):
 
 def turns(workload, variants, rounds):
     """Each variant with its round. Rivals swap places every round, so that a drift in the card's speed cancels."""
-    first = [name for name in ("stock", "by-hand", "liger", "popcorn") if name in variants]
-    order = [(name, 0) for name in first if name != "by-hand" or workload.by_hand]
+    first = [name for name in ("stock", *workload.peers, "liger", "popcorn") if name in variants]
+    order = [(name, 0) for name in first]
     rivals = [name for name in first if name in ("liger", "popcorn")]
     for number in range(1, rounds if workload.trainer else 1):
         order += [(name, number) for name in (rivals[::-1] if number % 2 else rivals)]
@@ -98,8 +103,8 @@ def find_device(device, timeout):
     sys.exit(f"no CUDA GPU can be used; --tiny tries the script on a CPU\n{child.result['error'].splitlines()[-1]}")
 
 
-def versions(liger_folder):
-    path = [str(liger_folder), *sys.path] if liger_folder else sys.path
+def versions(*library_folders):
+    path = [*(str(folder) for folder in library_folders if folder), *sys.path]
     found = {name: next(iter(metadata.distributions(name=name, path=path)), None) for name in LIBRARIES}
     return {"python": platform.python_version()} | {name: each.version for name, each in found.items() if each}
 
@@ -118,7 +123,7 @@ def main():
     import_once(workloads.values())
     start_method, found = find_device(device, args.timeout)
     run = found | {
-        "versions": versions(args.liger),
+        "versions": versions(args.liger, args.unsloth),
         "command": shlex.join(["python", *sys.argv]),
         "variables": {name: value for name, value in os.environ.items() if name.startswith(("POPCORN_", "LIGER_"))},
         "start_method": start_method,
@@ -129,7 +134,8 @@ def main():
     order = [(name, *turn) for name, each in workloads.items() for turn in turns(each, args.variants, args.rounds)]
     at_once = max(1, min(os.cpu_count(), int(found.get("memory_gib", 40) // GIB_TO_WARM_UP)))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        jobs = [(workloads[name], variant, not number, device, args.liger, caches) for name, variant, number in order]
+        folders = {"liger": args.liger, "by-hand": args.liger, "unsloth": args.unsloth}
+        jobs = [(workloads[name], each, not turn, device, folders.get(each), caches) for name, each, turn in order]
         results = in_turns(start_method, jobs, at_once, args.timeout)
         for (name, variant, _), result in zip(order, results, strict=True):
             run["workloads"][name]["results"].setdefault(variant, []).append(result)
