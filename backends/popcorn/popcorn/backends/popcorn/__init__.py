@@ -1,6 +1,6 @@
 """Popcorn's own Triton kernels, its recurrences in plain torch, and packed attention through torch's own kernel."""
 
-from popcorn.backends.popcorn import chunked, lora
+from popcorn.backends.popcorn import chunked, delta, lora, routed, state_space
 from popcorn.declare.manifest import USUAL_FLOATS, Adapter, Caution, Manifest, absent, at_most, multiple_of, option_is
 from popcorn.evidence.environment import TRITON_DISTRIBUTIONS
 from popcorn.kernels._attention_limits import HALF_PRECISION
@@ -43,7 +43,10 @@ MANIFEST = Manifest(
         *(Adapter(op, f"{module}:{op}") for module, ops in _OPS_BY_MODULE.items() for op in ops),
         Adapter("norm_rope", "norm_rotary:norm_rope", (at_most("head_dim", 1024),), variant="triton"),
         *chunked.ADAPTERS,
+        *delta.ADAPTERS,
         *lora.ADAPTERS,
+        *routed.ADAPTERS,
+        *state_space.ADAPTERS,
         Adapter("attn_varlen", "attention:attn_varlen", _FLASH_LIMITS, plain_torch=True, needs_device=True),
         Adapter("attn", "flash:attn", (*_ATTENTION_LIMITS, _LONG_CACHE), variant="triton"),
         Adapter("attn_varlen", "flash:attn_varlen", _ATTENTION_LIMITS, variant="triton"),

@@ -1,0 +1,5 @@
+"""The gated delta rule, in chunks."""
+
+from popcorn.declare.manifest import Adapter
+
+ADAPTERS: tuple[Adapter, ...] = ()

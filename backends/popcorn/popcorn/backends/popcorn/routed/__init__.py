@@ -1,0 +1,5 @@
+"""A mixture of experts, in grouped products."""
+
+from popcorn.declare.manifest import Adapter
+
+ADAPTERS: tuple[Adapter, ...] = ()
