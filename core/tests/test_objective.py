@@ -116,6 +116,13 @@ def frozen(tmp_path):
     return op, tmp_path / "choices.jsonl"
 
 
+def test_a_frozen_choice_still_holds_for_a_call_that_has_become_lean(frozen):
+    op, path = frozen
+    popcorn.load_frozen(path)
+    op.lean(*inputs(8), otherwise=None), op.lean(*inputs(4096), otherwise=None)
+    assert op.calls == ["a", "b"]
+
+
 @pytest.mark.parametrize("how", ["call", "variable"])
 def test_frozen_choices_hold_with_no_evidence_or_with_other_evidence(frozen, how, tmp_path, monkeypatch):
     op, path = frozen

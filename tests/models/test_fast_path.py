@@ -90,3 +90,14 @@ def test_hopper_admits_the_first_party_kernel_and_runs_a_fused_one(name, hopper)
         # With no window or soft cap, this reference is itself torch's fused attention.
         fused = name == "attn" and case.options["window_size"] is None and case.options["softcap"] is None
         assert explanation.backend != "torch" or fused, explanation
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm"])
+def test_no_length_of_a_training_batch_changes_the_norms_kernel(name, hopper):
+    ranker = KERNELS[name]._router.chooser.ranker
+    ranker.seen.clear(), KERNELS[name]._router.forget()
+    tiny.pair()[1].bfloat16()(**tiny.padded())
+    ((case, _, criteria),) = ranker.seen.values()
+    spec = KERNELS[name].spec
+    cases = [case._replace(dims=dims_for(spec, tokens, spec.sizes.models[0])) for tokens in (300, 2000, 5000, 16000)]
+    assert {hopper.explain(name, each, criteria).backend for each in cases} == {"popcorn"}

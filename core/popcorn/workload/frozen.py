@@ -62,9 +62,10 @@ def _change(definition: OpDefinition, impl: Implementation, frozen: str) -> str 
 
 
 def _family(spec: OpSpec, case: Case, arch: str, criteria: Criteria) -> tuple[Any, ...]:
-    """A frozen choice reaches the calls that differ from its own only in length."""
+    """A frozen choice reaches the calls that differ from its own only in length, objective or being lean."""
     size, fixed = size_of(spec, case), spec.fixed_dims(case.dims).items()
-    return spec.name, arch, spec.kind(case), size.shape_class, size.huge, *criteria[1:], *fixed
+    modes = criteria.compiled, criteria.deterministic
+    return spec.name, arch, spec.kind(case), size.shape_class, size.huge, *modes, *fixed
 
 
 class Frozen:
@@ -92,9 +93,9 @@ class Frozen:
         spec, arch = definition.spec, (place := environment_of(device)).arch
         tokens = max(spec.tokens(case.dims), 1)
 
-        def distance(choice: FrozenChoice) -> tuple[bool, float, bool]:
-            dims = choice.item.case.dims
-            return choice.criteria != criteria, abs(math.log(spec.tokens(dims) / tokens)), dims != case.dims
+        def distance(choice: FrozenChoice) -> tuple[bool, bool, float, bool]:
+            dims, others = choice.item.case.dims, (choice.criteria.lean != criteria.lean, choice.criteria != criteria)
+            return *others, abs(math.log(spec.tokens(dims) / tokens)), dims != case.dims
 
         for choice in sorted(self._families.get(_family(spec, case, arch, criteria), ()), key=distance):
             impl = definition.named(choice.backend)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from popcorn.call.op import Op
 from popcorn.hf.relay import RELAY, Relay
 from popcorn.hf.swap import Forward, all_modules_have_hooks, is_plain, own_recipe
 from popcorn.kernels import add_rms_norm, rms_norm
@@ -16,17 +17,24 @@ def _promoted(y: Tensor, weight: Tensor) -> Tensor:
     return y if y.dtype is weight.dtype else y.to(torch.promote_types(y.dtype, weight.dtype))
 
 
+def _at_any_length(op: Op, x: Tensor, *rest: Any) -> Any:
+    """In training, a kernel and torch's norm tie near usual lengths. Choosing by length would compile in mid-run."""
+    if torch.is_grad_enabled() and type(x) is Tensor and not torch.compiler.is_compiling():
+        return op.lean(x, *rest, otherwise=op.reference)
+    return op(x, *rest)
+
+
 def norm_forward(stock: Any, gemma: bool) -> Forward:
     def llama_forward(self: Any, hidden_states: Tensor) -> Tensor:
         weight = self.weight
-        return _promoted(rms_norm(hidden_states, weight, None, self.variance_epsilon), weight)
+        return _promoted(_at_any_length(rms_norm, hidden_states, weight, None, self.variance_epsilon), weight)
 
     def gemma_forward(self: Any, x: Tensor) -> Any:
         scale = 1.0 + self.weight.float()
         # Gemma 3 normalises heads after a transpose, and kernels would copy that view.
         if x.dim() == 4 and not x.is_contiguous():
-            return rms_norm(x.transpose(1, 2), scale, None, self.eps).transpose(1, 2)
-        return rms_norm(x, scale, None, self.eps)
+            return _at_any_length(rms_norm, x.transpose(1, 2), scale, None, self.eps).transpose(1, 2)
+        return _at_any_length(rms_norm, x, scale, None, self.eps)
 
     return gemma_forward if gemma else llama_forward
 
@@ -65,8 +73,8 @@ def layer_forward(stock: Any, gemma: bool, phi: bool, norm_class: type[Any]) -> 
 
     def add_and_norm(branch: Tensor, residual: Tensor, norm: Any) -> Any:
         if gemma:
-            return add_rms_norm(branch, residual, norm.weight, norm.eps, 1.0)
-        normed, residual = add_rms_norm(branch, residual, norm.weight, norm.variance_epsilon)
+            return _at_any_length(add_rms_norm, branch, residual, norm.weight, norm.eps, 1.0)
+        normed, residual = _at_any_length(add_rms_norm, branch, residual, norm.weight, norm.variance_epsilon)
         return _promoted(normed, norm.weight), residual
 
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from popcorn.declare.plan import dims_for, usual_case
 from popcorn.evidence.environment import default_device, environment_of
 
 TOKENS = 8192
-_LEAN = ("attn_varlen", "norm_rope", "linear_cross_entropy", "linear_logprobs")
+_LEAN = ("rms_norm", "add_rms_norm", "attn_varlen", "norm_rope", "linear_cross_entropy", "linear_logprobs")
 _LORA = ("lora_qkv", "lora_mlp", "lora_linear")
 
 
