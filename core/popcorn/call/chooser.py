@@ -1,7 +1,9 @@
 """What a case runs in this process: the forced backend, the frozen choice, or the ranking."""
 
+import contextlib
 import logging
 import threading
+from collections.abc import Iterator
 
 import torch
 
@@ -26,9 +28,20 @@ class _Measuring(threading.local):
     """An implementation under test may call ops itself. Those calls are not traced, and start no measuring."""
 
     active = False
+    references_only = False
 
 
 measuring = _Measuring()
+
+
+@contextlib.contextmanager
+def references_only() -> Iterator[None]:
+    """A new call in this thread runs its reference, whatever is forced or frozen, and nothing notes it."""
+    before, measuring.references_only = measuring.references_only, True
+    try:
+        yield
+    finally:
+        measuring.references_only = before
 
 
 def current_criteria(compiled: bool = False, lean: bool = False) -> Criteria:

@@ -87,6 +87,8 @@ class Router:
         self, key: Any, arguments: Arguments, backend: str | None, validate: bool, bench: bool, lean: bool = False
     ) -> tuple[Any, Run]:
         """The result, and what gave it. With `lean` the reference is not run, and the result is None."""
+        if measuring.references_only:
+            return None if lean else self.spec.call(self.spec.reference, arguments), self.spec.reference
         forced = self.scope.current() if backend is None else backend
         if obstacle := self._obstacle(arguments):
             return self._reference_only(obstacle, arguments, forced, lean), self.spec.reference

@@ -16,6 +16,7 @@ from popcorn.hf.wrappers import chain, home, redirected
 Forward = Callable[..., Any]
 # Takes the stock class and a variant's settings, and returns the new forward, which may bring `other_methods`.
 Maker = Callable[..., Forward]
+_DECORATORS = ("transformers.", "kernels.")
 
 
 @functools.cache
@@ -64,16 +65,27 @@ def own_recipe(module: Module) -> tuple[Any, ...]:
     return vars(type(module)).get("_popcorn_recipe", ())  # type: ignore[no-any-return]
 
 
+def stock_class(module: Module) -> type[Any]:
+    """The class whose forward it has, under any decorators and any patch."""
+    kinds: list[Any] = [kind for kind in type(module).__mro__ if "forward" in vars(kind)]
+    kinds = [kind for kind in kinds if not hasattr(kind, "_popcorn_base")]
+    innermost = chain(kinds[0].forward)[-1]
+    return [kind for kind in kinds if chain(kind.forward)[-1] is innermost][-1]  # type: ignore[no-any-return]
+
+
 def obstacle(module: Module, stock: type[Any]) -> str | None:
-    """Why this module may not compute what transformers' own does."""
+    """Why a call of this module may do more than its class's forward shows."""
     own, links = vars(module), chain(type(module).forward)
     # accelerate keeps the forward that it wraps, to move tensors between devices around it.
     called = own.get("_old_forward") or own.get("forward") or module.forward
     reachable = redirected(called, module, links, obstacle) is not called
     # transformers decorates its forwards, some through its `kernels` library, and a layer's again in a subclass.
     homes = [home(link) for link in links]
-    own_code = homes[-1] == stock.__module__ and all(each.startswith(("transformers.", "kernels.")) for each in homes)
-    return None if reachable and own_code and stock.forward in links else "its forward is not transformers' own"
+    own_code = homes[-1] == stock.__module__ and all(each.startswith(_DECORATORS) for each in homes[:-1])
+    # Whoever overrides a library's forward has a reason, even one that no probe can see.
+    library = stock.__module__.startswith("transformers")
+    overrides = not library and any("forward" in vars(kind) for kind in stock.__mro__[1:] if kind is not Module)
+    return None if reachable and own_code and not overrides else "its forward is not transformers' own"
 
 
 def swap(module: Any, stock: Any, maker: Maker, *variant: Any) -> None:
