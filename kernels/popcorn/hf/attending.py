@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from popcorn.hf.documents import DOCUMENTS, Documents
@@ -23,25 +24,35 @@ def attend(own: Callable[..., Any], module: Any, q: Tensor, k: Tensor, v: Tensor
         _try_soft_cap(own)
         softcap = None
     # The mask that this stands in for takes its window from the config.
-    window = options.get("sliding_window") and module.config.sliding_window
+    window, sinks = options.get("sliding_window") and module.config.sliding_window, options.get("s_aux")
     window = window if window and window < (keys if documents is None else documents.longest) else None
     if documents is not None and documents.dense and window is None:
         if steady is not None:
             documents = None
         elif module.config._attn_implementation == "sdpa":
             return own(module, q, k, v, None, **options)
+    narrower = q.shape[3] - v.shape[3]
+    whole = documents is None and window is None and q.shape[2] in (1, keys)
+    if narrower and whole and module.config._attn_implementation == "sdpa":
+        return own(module, q, k, v, None, **options)
     if documents is None and window is None and not steady:
         # cuDNN builds a plan for each new length. It takes no window, even one that hides nothing.
         window = keys
-    settings = True, options["scaling"], window, softcap, None, options.get("dropout", 0.0)
     function = attn if documents is None else documents.attend
-    inputs = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    if q.dtype is k.dtype is v.dtype and not torch.is_autocast_enabled(q.device.type):
-        return function(*inputs, *settings), None
+    # Latent attention's values are narrower than its keys.
+    inputs = [each.transpose(1, 2) for each in (q, k, F.pad(v, (0, narrower)) if narrower else v)]
+
+    def run(sinks: Tensor | None, *inputs: Tensor) -> tuple[Tensor, None]:
+        output = function(*inputs, True, options.get("scaling"), window, softcap, sinks, options.get("dropout", 0.0))
+        return output[..., : v.shape[3]].contiguous() if narrower else output, None
+
+    same = q.dtype is k.dtype is v.dtype and (sinks is None or sinks.dtype is q.dtype)
+    if same and not torch.is_autocast_enabled(q.device.type):
+        return run(sinks, *inputs)
     # Casting here lets one set of evidence serve every mix of weights and autocast.
     dtype = common_dtype(q, k, v)
     with torch.autocast(q.device.type, enabled=False):
-        return function(*(each.to(dtype) for each in inputs), *settings), None
+        return run(None if sinks is None else sinks.to(dtype), *(each.to(dtype) for each in inputs))
 
 
 @functools.cache

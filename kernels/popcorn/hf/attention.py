@@ -3,41 +3,50 @@
 import functools
 import inspect
 import types
+from collections.abc import Callable
 from typing import Any
 
 from popcorn.hf.attending import STEADY, attend
 from popcorn.hf.documents import DOCUMENTS
+from popcorn.hf.layers import FUNCTIONS
 from popcorn.hf.lora import around_attention
 from popcorn.hf.rebind import rebinding_obstacle, rebound
-from popcorn.hf.rotation import ROTATION, rotate, with_head_norms
+from popcorn.hf.rotation import ROTATION, STYLES, with_head_norms
 from popcorn.hf.swap import Forward, recipe
 
 EAGER = "eager_attention_forward"
-FUNCTIONS = "ALL_ATTENTION_FUNCTIONS"
 
 
 def interface_obstacle(stock: Any) -> str | None:
+    if reason := rebinding_obstacle(stock.forward, FUNCTIONS) or rebinding_obstacle(stock.forward, "get_interface"):
+        return reason
     namespace = inspect.unwrap(stock.forward).__globals__
-    if getattr(namespace.get(EAGER), "__globals__", None) is not namespace:
-        return f"something else has replaced {EAGER}"
-    return rebinding_obstacle(stock.forward, FUNCTIONS) or rebinding_obstacle(stock.forward, "get_interface")
+    own = EAGER not in namespace or getattr(namespace[EAGER], "__globals__", None) is namespace
+    return None if own else f"something else has replaced {EAGER}"
+
+
+def through(stock: Any, function: Callable[..., Any]) -> dict[str, Any]:
+    """What to rebind in a forward, so that it calls `function` with its own attention function first."""
+    # Registering a function would need another name in the config, which other models may share and which is saved.
+    own = inspect.unwrap(stock.forward).__globals__.get(FUNCTIONS)
+    interface = types.SimpleNamespace(get_interface=lambda *key: functools.partial(function, own.get_interface(*key)))
+    return {FUNCTIONS: interface}
 
 
 def attention_forward(
-    stock: Any, rotary: bool = True, unmasked: bool = False, lora: bool = False, head_norms: bool = False
+    stock: Any, rotary: Any = True, unmasked: bool = False, lora: bool = False, head_norms: bool = False
 ) -> Forward:
+    """`rotary` pairs each rotating function's name with its style. Pickles from earlier releases have a flag."""
     if head_norms:
         return with_head_norms(attention_forward(stock, rotary, unmasked, lora))
     if lora:
         return around_attention(attention_forward(stock, rotary, unmasked))
-    rotation = {ROTATION: rotate} if rotary else {}
+    styles = ((ROTATION, "halves"),) if rotary is True else rotary or ()
+    rotation = {name: STYLES[style].function for name, style in styles}
     usual = rebound(stock.forward, **rotation)
     if not unmasked:
         return usual
-    # Registering a function would need another name in the config, which other models may share and which is saved.
-    functions = inspect.unwrap(stock.forward).__globals__[FUNCTIONS]
-    ours = types.SimpleNamespace(get_interface=lambda *key: functools.partial(attend, functions.get_interface(*key)))
-    dispatched = rebound(stock.forward, **rotation, **{FUNCTIONS: ours})
+    dispatched = rebound(stock.forward, **rotation, **through(stock, attend))
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return (dispatched if DOCUMENTS in kwargs or STEADY in kwargs else usual)(self, *args, **kwargs)

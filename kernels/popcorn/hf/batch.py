@@ -1,5 +1,8 @@
 """Finds a training batch's padding, documents and labelled rows, from one copy to the host."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -7,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from popcorn.hf.documents import DOCUMENTS, Documents, no_mask
+from popcorn.hf.layers import FLAT, PACKED, layouts_of
 from popcorn.hf.packing import FLASH, document_starts, lengths_between
 from popcorn.hf.swap import is_plain, is_swapped
 from popcorn.hf.tokenwise import may_use_documents
@@ -21,7 +25,8 @@ _UNUSED = (
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
 )
 UNDERSTOOD = frozenset((*_TOKENS, "attention_mask", "position_ids", *_UNUSED))
-_REQUESTS = ("use_cache", "output_hidden_states", "output_attentions")
+_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
+_REQUESTS = ("use_cache", *_OUTPUTS)
 
 
 def tokens_of(given: dict[str, Any]) -> Tensor | None:
@@ -57,7 +62,8 @@ class Batch:
         if varlen and mask is not None:
             self._flags = Readback(torch.stack((labelled, mask.to(self._device, torch.bool))))
             if not self._flags.read()[1].all():
-                if unpad:
+                # A recurrent layer reads these, which describe the padded rows.
+                if unpad and FLAT in layouts_of(base) and given.get("seq_idx") is given.get("cu_seq_lens_q") is None:
                     self._leave_out_padding()
                 return
             # transformers would wait again, to see that it hides nothing. Beside positions it means "not packed".
@@ -66,7 +72,8 @@ class Batch:
         elif varlen and (starts := document_starts(base, given, targets.shape, self._device)) is not None:
             self._flags = Readback(torch.stack((labelled, starts)))
             if self._flags.read()[1, :, 1:].any():
-                self._attend_within(Documents(lengths_between(self._flags.read()[1]), self._device, packed=True))
+                if PACKED in layouts_of(base):
+                    self._attend_within(Documents(lengths_between(self._flags.read()[1]), self._device, packed=True))
                 return
         else:
             self._flags = Readback(labelled[None])
@@ -88,14 +95,25 @@ class Batch:
 
         tokens = {name: flat(self.given[name]) for name in _TOKENS if self.given.get(name) is not None}
         # transformers counts positions from the start of the row, padding or not.
-        moved = (
-            index[None] % real.shape[1] if positions is None else flat(positions.to(self._device).expand(real.shape))
-        )
+        if positions is None:
+            moved = index[None] % real.shape[1]
+        else:
+            positions = positions.to(self._device).expand(*positions.shape[:-2], *real.shape)
+            moved = positions.flatten(-2).index_select(-1, index).unsqueeze(-2)
+        self._padded, self._index = self._targets, index
         self.given, self._targets = self.given | tokens | {"position_ids": moved}, flat(self._targets)
         self._attend_within(Documents([length for length in real.sum(1).tolist() if length], self._device))
 
     def _attend_within(self, documents: Documents) -> None:
         self.given = self.given | {"attention_mask": no_mask(self._device), "use_cache": False, DOCUMENTS: documents}
+
+    def in_rows(self, hidden: Tensor) -> Tensor:
+        """Puts a flat result back in the batch's shape, with zeros for the padding. The head then takes that."""
+        if self._kept is None:
+            return hidden
+        self._kept, self._targets = None, self._padded
+        rows = hidden.new_zeros(self._padded.numel(), hidden.shape[-1])
+        return rows.index_copy(0, self._index.to(hidden.device), hidden[0]).unflatten(0, self._padded.shape)
 
     def for_head(self, hidden: Tensor, only_labelled: bool) -> tuple[Tensor, Tensor]:
         """The rows for the head, and their targets."""
@@ -111,6 +129,40 @@ class Batch:
         return hidden.flatten(0, 1).index_select(0, index)[None], targets.flatten().index_select(0, index)[None]
 
 
+class Order:
+    """A head's word to the layers of its text, however deep they lie, that only these targets' loss is wanted."""
+
+    _current: ContextVar["Order | None"] = ContextVar("popcorn.order", default=None)
+
+    def __init__(self, base: Any, targets: Tensor, unpad: bool) -> None:
+        self.base, self.targets, self._unpad = base, targets, unpad
+        self.batch: Batch | None = None
+
+    @staticmethod
+    @contextlib.contextmanager
+    def placed(order: "Order | None") -> Iterator[None]:
+        token = Order._current.set(order)
+        try:
+            yield
+        finally:
+            Order._current.reset(token)
+
+    @staticmethod
+    def take(base: Any, given: dict[str, Any]) -> Batch | None:
+        order, tokens = Order._current.get(), tokens_of(given)
+        if order is None or order.base is not base or order.batch or tokens is None:
+            return None
+        if tokens.shape[:2] == order.targets.shape and given.get("return_dict", base.config.return_dict) is not False:
+            rest = {name: value for name, value in given.items() if name != "return_dict"}
+            order.batch = Batch(base, rest, tokens, order.targets.to(tokens.device), True, order._unpad)
+        return order.batch
+
+
+def shifted(labels: Tensor) -> Tensor:
+    """What each position predicts."""
+    return F.pad(labels[..., 1:], (0, 1), value=-100)
+
+
 def _has_window(config: Any, length: int) -> bool:
     # Flash attention needs no mask for a window, and may find documents where the others see none.
     if config._attn_implementation in FLASH:
@@ -121,11 +173,18 @@ def _has_window(config: Any, length: int) -> bool:
 
 def _is_plain_call(base: Any, given: dict[str, Any], shape: torch.Size) -> bool:
     """Whether the call wants only the head's result, and all that it passes is understood."""
-    mask, positions = given.get("attention_mask"), given.get("position_ids")
+    mask = given.get("attention_mask")
     others = (name for name, value in given.items() if name not in UNDERSTOOD and value is not None)
     return (
         all(name in _REQUESTS and given[name] is False for name in others)
-        and not (base.config.output_hidden_states or base.config.output_attentions)
+        and not any(getattr(base.config, name, False) for name in _OUTPUTS)
         and (mask is None or (type(mask) is Tensor and mask.shape == shape))
-        and (positions is None or (type(positions) is Tensor and positions.shape in (shape, (1, shape[1]))))
+        and positions_fit(given, shape)
     )
+
+
+def positions_fit(given: dict[str, Any], shape: torch.Size) -> bool:
+    """Positions on several axes, as images have, may also mark documents unless there is a mask."""
+    positions, axes = given.get("position_ids"), (2,) if given.get("attention_mask") is None else (2, 3)
+    plain = type(positions) is Tensor and positions.dim() in axes and positions.shape[-2:] in (shape, (1, shape[1]))
+    return positions is None or plain

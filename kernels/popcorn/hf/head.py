@@ -10,35 +10,42 @@ from torch import Tensor
 
 from popcorn import ArgumentError
 from popcorn.hf.batch import Batch, tokens_of
-from popcorn.hf.routes import head_route, in_place_of_product, takes_chunks
+from popcorn.hf.own_head import own_forward
+from popcorn.hf.routes import head_loss, head_route
 from popcorn.hf.scoring import REQUEST
 from popcorn.hf.swap import Forward
 from popcorn.hf.tokenwise import is_tokenwise
 from popcorn.hf.trainers import WATCHED
 from popcorn.kernels import cross_entropy
-from popcorn.nn.loss import chunked_loss, linear_loss
 
 
-def loss_obstacle(model: Any) -> str | None:
-    from transformers.loss.loss_utils import ForCausalLMLoss
-
-    return None if model.loss_function is ForCausalLMLoss else "it has a loss function of its own"
+_PASSED_ON = ("cache", "past_key_values", "hidden_states", "attentions")
+# With these the model's own forward adds an auxiliary loss.
+_ROUTERS = "output_router_logits"
 
 
 def causal_forward(
-    stock: Any, gemma: bool, fused: bool, plain: bool, varlen: bool = False, unpad: bool = False, labelled: bool = False
+    stock: Any,
+    gemma: bool,
+    fused: bool,
+    plain: bool,
+    varlen: bool = False,
+    unpad: bool = False,
+    labelled: bool = False,
+    output: Any = None,
 ) -> Forward:
     """`fused` is the switch for the loss without logits, and `plain` for the loss from them.
 
-    The others are `attn_varlen`, `unpad` and `skip_unlabelled`, which pickles from earlier releases lack.
+    The others are `attn_varlen`, `unpad`, `skip_unlabelled` and the result's class, which pickles from earlier releases lack.
     """
     from transformers.loss.loss_utils import ForCausalLMLoss
 
     original = stock.forward
     parameters = list(inspect.signature(original).parameters.values())[1:]
     names = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
-    output_class = sys.modules[stock.__module__].CausalLMOutputWithPast
-    cache_field = "cache" if "cache" in output_class.__dataclass_fields__ else "past_key_values"
+    output_class = output or sys.modules[stock.__module__].CausalLMOutputWithPast
+    passed_on = [name for name in _PASSED_ON if name in output_class.__dataclass_fields__]
+    routed = own_forward(stock, "lm_head", None, False, False, labelled) if fused else None
 
     def forward(self: Any, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
         given = {**dict(zip(names, args, strict=False)), **kwargs}
@@ -46,6 +53,8 @@ def causal_forward(
             if (answer := request(self, given)) is not None:
                 return answer
             skip_logits = bool(skip_logits)
+        if given.get(_ROUTERS) or getattr(self.config, _ROUTERS, False):
+            return routed(self, *args, skip_logits=skip_logits, **kwargs) if routed else original(self, *args, **kwargs)
         labels, keep = given.pop("labels", None), given.pop("logits_to_keep", 0)
         if labels is None or self.loss_function is not ForCausalLMLoss or not (isinstance(keep, int) and keep == 0):
             if skip_logits:
@@ -66,8 +75,7 @@ def causal_forward(
         hidden, targets = (hidden, _one_a_token(targets, hidden)) if batch is None else batch.for_head(hidden, labelled)
         softcap = self.config.final_logit_softcapping if gemma else None
         loss, logits = _loss(self, route, hidden, targets, softcap, given)
-        passed_on = {name: getattr(outputs, name) for name in (cache_field, "hidden_states", "attentions")}
-        result = output_class(loss=loss, logits=logits, **passed_on)
+        result = output_class(loss=loss, logits=logits, **{name: getattr(outputs, name) for name in passed_on})
         return result if (self.config.return_dict if as_object is None else as_object) else result.to_tuple()
 
     vars(forward)["other_methods"] = WATCHED
@@ -91,15 +99,8 @@ def _loss(
 ) -> tuple[Tensor, Tensor | None]:
     head, ignored, items = model.lm_head, given.get("ignore_index", -100), given.get("num_items_in_batch")
     logits = None
-
-    def fused(linear: Any, x: Tensor) -> Tensor:
-        return linear_loss(x, linear.weight, targets, linear.bias, ignored, 0.0, "mean", softcap)
-
-    if route == "fused":
-        loss = in_place_of_product(head, hidden, fused)
-    elif route == "chunked":
-        each, x = (head, hidden) if takes_chunks(head) else (None, head(hidden))
-        loss = chunked_loss(each, model.config.vocab_size, x, targets, ignored, 0.0, "mean", softcap)
+    if route in ("fused", "chunked"):
+        loss = head_loss(head, route, model.config.vocab_size, hidden, targets, ignored, 0.0, "mean", softcap)
     else:
         logits = head(hidden)
         logits = logits if softcap is None else torch.tanh(logits / softcap) * softcap

@@ -108,12 +108,14 @@ def around_attention(inner: Forward) -> Forward:
     return forward
 
 
-def around_mlp(inner: Forward, gate: str) -> Forward:
-    def forward(self: Any, x: Any = None, hidden_states: Any = None) -> Any:
-        x = hidden_states if x is None else x
+def around_mlp(inner: Forward, gate: str, whole: bool) -> Forward:
+    """With `whole`, it is the MLP that `lora_mlp` computes."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        (x,) = *args, *kwargs.values()
         if not (adapted := _adapted(self)):
             return inner(self, x)
-        if (layers := _sharing(adapted, _MLP)) and all(each.bias is None for each in layers):
+        if whole and (layers := _sharing(adapted, _MLP)) and all(each.bias is None for each in layers):
             return lora_mlp(_operand(x), *_arguments(layers), gate)
         return inner(_stand_in(self, adapted), x)
 

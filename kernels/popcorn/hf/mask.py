@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from popcorn.hf.batch import Order
+from popcorn.hf.layers import LAYOUTS
 from popcorn.hf.norms import relay_for
 from popcorn.hf.rebind import rebound
 from popcorn.hf.relay import RELAY
@@ -16,24 +18,39 @@ from popcorn.hf.swap import Forward
 from popcorn.hf.unmasked import without_masks
 
 MASK = "create_causal_mask"
+_ALWAYS_GIVEN = ("config", "inputs_embeds", "position_ids")
 
 
 def base_forward(
-    stock: Any, causal_mask: bool = True, attn: bool = False, attn_varlen: bool = False, add_rms_norm: bool = False
+    stock: Any,
+    causal_mask: bool = True,
+    attn: bool = False,
+    attn_varlen: bool = False,
+    add_rms_norm: bool = False,
+    layouts: tuple[str, ...] = LAYOUTS,
 ) -> Forward:
-    """The others are the switches, which pickles from earlier releases lack."""
+    """The flags are the switches. Pickles from earlier releases lack them, and the `layouts` that it allows."""
     original = stock.forward
-    create = inspect.unwrap(original).__globals__[MASK]
+    create = inspect.unwrap(original).__globals__.get(MASK)
 
-    def mask(*, config: Any, inputs_embeds: Any, position_ids: Any, **rest: Any) -> Any:
-        causal = config._attn_implementation == "sdpa" and getattr(config, "is_causal", True)
-        if causal and all(value is None for value in rest.values()):
+    def mask(*args: Any, **given: Any) -> Any:
+        config = given.get("config")
+        causal = not args and config._attn_implementation == "sdpa" and getattr(config, "is_causal", True)
+        if causal and all(value is None for name, value in given.items() if name not in _ALWAYS_GIVEN):
             return None
-        return create(config=config, inputs_embeds=inputs_embeds, position_ids=position_ids, **rest)
+        return create(*args, **given)
 
     unpacked = rebound(original, create_causal_mask=mask) if causal_mask else original
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if attn_varlen and len(args) < 2 and not torch.compiler.is_compiling():
+            if batch := Order.take(self, kwargs | {"input_ids": args[0]} if args else kwargs):
+                outputs = run(self, **batch.given, return_dict=True)
+                outputs.last_hidden_state = batch.in_rows(outputs.last_hidden_state)
+                return outputs
+        return run(self, *args, **kwargs)
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         relay = {RELAY: found} if add_rms_norm and (found := relay_for(self)) else {}
         if attn and len(args) < 2 and not torch.compiler.is_compiling():
             given = kwargs | {"input_ids": args[0]} if args else kwargs

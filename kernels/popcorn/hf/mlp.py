@@ -1,7 +1,7 @@
 """The forward of a gated MLP."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,15 +19,17 @@ GATES = {"swiglu": swiglu, "geglu": geglu}
 FEWEST_RECOMPUTED_ELEMENTS = 2**25
 
 
-def gate_of(mlp: Any) -> str | None:
-    """The op that its activation belongs to, found by trying it, since transformers has many classes for each."""
-    activation = getattr(mlp, "act_fn", None) or getattr(mlp, "activation_fn", None)
-    if activation is None or any(True for _ in getattr(activation, "parameters", tuple)()):
-        return None
-    points = torch.linspace(-20, 20, 161, dtype=torch.float64, device="cpu")
-    values = getattr(activation, "forward", activation)(points.clone())
-    fits = (name for name, op in GATES.items() if torch.allclose(values, op.reference(points, 1.0), rtol=0, atol=1e-8))
-    return next(fits, None)
+class MlpForm(NamedTuple):
+    """The names of its projections. With no `up`, `gate` gives both halves. Pickles name this class.
+
+    `limit` names the number at which the gate is clamped from above, and the other half on both sides.
+    """
+
+    gate: str = "gate_proj"
+    up: str | None = "up_proj"
+    down: str = "down_proj"
+    gate_last: bool = False
+    limit: str | None = None
 
 
 class _Down(torch.autograd.Function):
@@ -59,15 +61,23 @@ def _may_recompute(down: Any, product: Tensor) -> bool:
     )
 
 
-def mlp_forward(stock: Any, gate_name: str, phi: bool, recompute: bool, lora: bool = False) -> Forward:
+def mlp_forward(
+    stock: Any, gate_name: str, phi: bool, recompute: bool, lora: bool = False, form: MlpForm | None = None
+) -> Forward:
+    """Pickles from earlier releases have `phi` in place of a form."""
+    own = form or (MlpForm("gate_up_proj", None) if phi else MlpForm())
     if lora:
-        return around_mlp(mlp_forward(stock, gate_name, phi, recompute), gate_name)
+        return around_mlp(mlp_forward(stock, gate_name, phi, recompute, False, own), gate_name, own == MlpForm())
     gate = GATES[gate_name]
 
-    def forward(self: Any, x: Any = None, hidden_states: Any = None) -> Any:
-        x = hidden_states if x is None else x
-        a, b = self.gate_up_proj(x).chunk(2, -1) if phi else (self.gate_proj(x), self.up_proj(x))
-        product, down = gate(a, b), self.down_proj
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        (x,) = *args, *kwargs.values()
+        a = getattr(self, own.gate)(x)
+        a, b = a.chunk(2, -1)[:: -1 if own.gate_last else 1] if own.up is None else (a, getattr(self, own.up)(x))
+        if own.limit:
+            limit = getattr(self, own.limit)
+            a, b = a.clamp(max=limit), b.clamp(-limit, limit)
+        product, down = gate(a, b), getattr(self, own.down)
         if torch.compiler.is_compiling() or not product.requires_grad:
             return down(product)
         if (recompute or settings.objective.name == "memory") and _may_recompute(down, product):

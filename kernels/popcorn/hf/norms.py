@@ -2,15 +2,16 @@
 
 import inspect
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from popcorn.call.op import Op
+from popcorn.hf.layers import layers_of
 from popcorn.hf.relay import RELAY, Relay
 from popcorn.hf.swap import Forward, all_modules_have_hooks, is_plain, own_recipe
-from popcorn.kernels import add_rms_norm, rms_norm
+from popcorn.kernels import add_rms_norm, layer_norm, rms_norm, rms_norm_gated, swiglu
 
 
 def _promoted(y: Tensor, weight: Tensor) -> Tensor:
@@ -24,58 +25,124 @@ def _at_any_length(op: Op, x: Tensor, *rest: Any) -> Any:
     return op(x, *rest)
 
 
-def norm_forward(stock: Any, gemma: bool) -> Forward:
-    def llama_forward(self: Any, hidden_states: Tensor) -> Tensor:
-        weight = self.weight
-        return _promoted(_at_any_length(rms_norm, hidden_states, weight, None, self.variance_epsilon), weight)
+class NormForm(NamedTuple):
+    """`eps`, `weight` and `bias` name attributes, though `eps` may be the number itself. Pickles name this class.
 
-    def gemma_forward(self: Any, x: Tensor) -> Any:
-        scale = 1.0 + self.weight.float()
-        # Gemma 3 normalises heads after a transpose, and kernels would copy that view.
-        if x.dim() == 4 and not x.is_contiguous():
-            return _at_any_length(rms_norm, x.transpose(1, 2), scale, None, self.eps).transpose(1, 2)
-        return _at_any_length(rms_norm, x, scale, None, self.eps)
+    If it `promotes`, its result is as wide as its weight. `gate` is the activation of a gate after the norm, or
+    "before" for SiLU's before it. A row is normalised in `groups` parts.
+    """
 
-    return gemma_forward if gemma else llama_forward
+    eps: str | float
+    offset: float = 0.0
+    promotes: bool = False
+    centred: bool = False
+    weight: str | None = "weight"
+    bias: str | None = None
+    gate: str = ""
+    groups: int = 1
+
+    @property
+    def op(self) -> str:
+        return "layer_norm" if self.centred else "rms_norm_gated" if self.gate else "rms_norm"
+
+    @property
+    def is_plain(self) -> bool:
+        return self[3:] == NormForm(self.eps)[3:]
+
+
+def _released_form(gemma: bool) -> NormForm:
+    """Pickles from earlier releases have only this flag."""
+    return NormForm("eps", offset=1.0) if gemma else NormForm("variance_epsilon", promotes=True)
+
+
+def _eps(norm: Any, form: NormForm, x: Tensor) -> float:
+    eps: float | None = getattr(norm, form.eps) if isinstance(form.eps, str) else form.eps
+    # As torch's RMSNorm reads None.
+    return torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
+
+
+def _normalised(norm: Any, form: NormForm, x: Tensor, gate: Tensor | None = None) -> Tensor:
+    weight, bias = (name and getattr(norm, name) for name in (form.weight, form.bias))
+    scale = 1.0 + weight.float() if form.offset else weight
+    if form.gate == "before" and gate is not None:
+        x, gate = swiglu(gate.to(x.dtype), x), None
+    rows = x if form.groups == 1 else x.unflatten(-1, (form.groups, -1))
+    inside = scale is not None and scale.dim() == 1 and form.groups == 1
+    affine = (scale, bias) if inside else (x.new_ones(rows.shape[-1]), None)
+    if gate is None:
+        y = _at_any_length(layer_norm if form.centred else rms_norm, rows, *affine, _eps(norm, form, x))
+    else:
+        y = _at_any_length(rms_norm_gated, rows, gate.reshape(rows.shape), *affine, form.gate, _eps(norm, form, x))
+    if not inside and scale is not None:
+        y = y.reshape(x.shape) * scale
+        y = (y if bias is None else y + bias).to(x.dtype)
+    y = y if form.groups == 1 else y.reshape(x.shape)
+    return _promoted(y, weight) if form.promotes and weight is not None else y
+
+
+def norm_forward(stock: Any, gemma: bool, form: NormForm | None = None) -> Forward:
+    own = form or _released_form(gemma)
+    names = tuple(inspect.signature(stock.forward).parameters)[1 : 2 + bool(own.gate)]
+    # Under autocast torch's own norms return float32, and they return dense results.
+    torchs = own.centred or issubclass(stock, nn.RMSNorm)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = (*args, *(kwargs[name] for name in names[len(args) :] if name in kwargs)) if kwargs else args
+        if not 0 < len(args) + len(kwargs) == len(inputs) <= len(names):
+            return stock.forward(self, *args, **kwargs)
+        x = inputs[0]
+        if torchs and x.dtype is not torch.float32 and torch.is_autocast_enabled(x.device.type):
+            return stock.forward(self, *args, **kwargs)
+        # Heads are often normalised after a transpose, and kernels would copy that view.
+        if x.dim() == 4 and x.stride(1) < x.stride(2) and own.is_plain and not torchs and self.weight.dim() == 1:
+            return _normalised(self, own, x.transpose(1, 2)).transpose(1, 2)
+        return _normalised(self, own, *inputs)
+
+    return forward
+
+
+def plain_form(norm: Any) -> NormForm | None:
+    """If it is a patched RMS norm whose work may be done without calling it."""
+    made = own_recipe(norm)
+    if made[:1] != (norm_forward,) or not is_plain(norm):
+        return None
+    form: NormForm = made[2] if len(made) > 2 else _released_form(made[1])
+    return form if form.is_plain and type(norm.weight) in (nn.Parameter, Tensor) and norm.weight.dim() == 1 else None
 
 
 def norm_settings(norm: Any) -> tuple[float, float] | None:
-    """Its eps and the offset of its weight, if it is a patched norm whose work may be done without calling it."""
-    made = own_recipe(norm)
-    if made[:1] != (norm_forward,) or not is_plain(norm) or type(norm.weight) not in (nn.Parameter, Tensor):
-        return None
-    return (norm.eps, 1.0) if made[1] else (norm.variance_epsilon, 0.0)
+    """The eps and the weight's offset of such a norm."""
+    return (_eps(norm, form, norm.weight), form.offset) if (form := plain_form(norm)) else None
 
 
 def relay_for(base: Any) -> Relay | None:
     """None if anything may come between two layers, as sharding, offloading, checkpoints and hooks do."""
     if torch.compiler.is_compiling() or all_modules_have_hooks():
         return None
-    for layer in base.layers:
+    for layer in (layers := layers_of(base)):
         if own_recipe(layer)[:1] != (layer_forward,) or not is_plain(layer) or layer._compiled_call_impl:
             return None
         if layer.gradient_checkpointing and layer.training:
             return None
-    return Relay({layer: following.input_layernorm for layer, following in itertools.pairwise(base.layers)})
+    return Relay({layer: following.input_layernorm for layer, following in itertools.pairwise(layers)})
 
 
 def fused_norm_name(gemma: bool) -> str:
     return "pre_feedforward_layernorm" if gemma else "post_attention_layernorm"
 
 
-def layer_forward(stock: Any, gemma: bool, phi: bool, norm_class: type[Any]) -> Forward:
-    original = stock.forward
+def layer_forward(stock: Any, gemma: bool, phi: bool, norm_class: type[Any], form: NormForm | None = None) -> Forward:
+    original, own = stock.forward, form or _released_form(gemma)
     # The layer hands every other argument to its attention, under names that vary between releases.
     parameters = list(inspect.signature(original).parameters.values())[2:]
     names = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
     norm_name = fused_norm_name(gemma)
 
-    def add_and_norm(branch: Tensor, residual: Tensor, norm: Any) -> Any:
-        if gemma:
-            return _at_any_length(add_rms_norm, branch, residual, norm.weight, norm.eps, 1.0)
-        normed, residual = _at_any_length(add_rms_norm, branch, residual, norm.weight, norm.variance_epsilon)
-        return _promoted(normed, norm.weight), residual
+    def add_and_norm(branch: Tensor, residual: Tensor, norm: Any, form: NormForm) -> Any:
+        weight, eps = norm.weight, _eps(norm, form, residual)
+        normed, residual = _at_any_length(add_rms_norm, branch, residual, weight, eps, form.offset)
+        return _promoted(normed, weight) if form.promotes else normed, residual
 
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         norm, relay = getattr(self, norm_name), kwargs.pop(RELAY, None)
@@ -88,15 +155,17 @@ def layer_forward(stock: Any, gemma: bool, phi: bool, norm_class: type[Any]) -> 
         normed = self.input_layernorm(hidden_states) if normed is None else normed
         branch = self.self_attn(hidden_states=normed, **passed)[0]
         if gemma:
-            normed, residual = add_and_norm(self.post_attention_layernorm(branch), hidden_states, norm)
+            normed, residual = add_and_norm(self.post_attention_layernorm(branch), hidden_states, norm, own)
             branch = self.post_feedforward_layernorm(self.mlp(normed))
         else:
-            normed, residual = add_and_norm(self.resid_attn_dropout(branch) if phi else branch, hidden_states, norm)
+            normed, residual = add_and_norm(
+                self.resid_attn_dropout(branch) if phi else branch, hidden_states, norm, own
+            )
             branch = self.resid_mlp_dropout(self.mlp(normed)) if phi else self.mlp(normed)
         following = relay and relay.norm_after.get(self)
-        if following is None or not norm_settings(following) or following.weight.device != residual.device:
+        if following is None or not (its := plain_form(following)) or following.weight.device != residual.device:
             return residual + branch
-        normed, hidden_states = add_and_norm(branch, residual, following)
+        normed, hidden_states = add_and_norm(branch, residual, following, its)
         relay.leave(following, hidden_states, normed)
         return hidden_states
 

@@ -11,7 +11,16 @@ from popcorn.declare.plan import dims_for, usual_case
 from popcorn.evidence.environment import default_device, environment_of
 
 TOKENS = 8192
-_LEAN = ("rms_norm", "add_rms_norm", "attn_varlen", "norm_rope", "linear_cross_entropy", "linear_logprobs")
+_LEAN = (
+    "layer_norm",
+    "rms_norm_gated",
+    "rms_norm",
+    "add_rms_norm",
+    "attn_varlen",
+    "norm_rope",
+    "linear_cross_entropy",
+    "linear_logprobs",
+)
 _LORA = ("lora_qkv", "lora_mlp", "lora_linear")
 
 
@@ -28,14 +37,29 @@ class Widths(NamedTuple):
     device: torch.device
 
     @staticmethod
-    def of(attention: Any) -> "Widths":
-        config, weights = attention.config, list(attention.parameters())
+    def of(model: Any) -> "Widths | None":
+        """A size that the model does not state is 0."""
+        config = next(
+            (each.config for each in model.modules() if hasattr(vars(each).get("config"), "model_type")), None
+        )
+        text = config and config.get_text_config(decoder=True)
+        if not (weights := list(model.parameters())):
+            return None
+        names = (
+            "hidden_size",
+            "intermediate_size",
+            "vocab_size",
+            "num_attention_heads",
+            "num_key_value_heads",
+            "head_dim",
+        )
+        hidden, intermediate, vocab, heads, kv_heads, width = (_size(text, name) for name in names)
+        hidden = hidden or next((len(each) for each in weights if each.dim() == 1), 0)
         # A quantised or adapted layer's first parameter need not have the dtype that it computes in.
         dtypes = [each.dtype for each in weights if each.is_floating_point()] or [torch.float32]
-        sizes = config.hidden_size, config.intermediate_size, config.vocab_size, config.num_attention_heads
-        device = weights[0].device if weights else torch.device("cpu")
         narrowest = min(dtypes, key=lambda dtype: (dtype.itemsize < 2, dtype.itemsize))
-        return Widths(*sizes, config.num_key_value_heads, attention.head_dim, narrowest, device)
+        attention = heads, kv_heads or heads, width or (heads and hidden // heads)
+        return Widths(hidden, intermediate, vocab, *attention, narrowest, weights[0].device)
 
     def place(self) -> torch.device:
         """A trainer moves a model that is not yet on a GPU."""
@@ -49,6 +73,11 @@ class Widths(NamedTuple):
         return str(self.dtype).removeprefix("torch.")
 
 
+def _size(config: Any, name: str) -> int:
+    size = vars(config).get(config.attribute_map.get(name, name)) if config else None
+    return size if type(size) is int else 0
+
+
 def choices(widths: Widths, switches: Iterable[str]) -> dict[str, str]:
     """By op, the implementation's name."""
     names = [op for switch in switches for op in (_LORA if switch == "lora" else (switch,)) if op in KERNELS]
@@ -58,7 +87,7 @@ def choices(widths: Widths, switches: Iterable[str]) -> dict[str, str]:
 def _choice(name: str, widths: Widths) -> str:
     op, known = KERNELS[name], widths._asdict()
     known |= {"normalized_shape": widths.hidden, "hidden": widths.intermediate if "glu" in name else widths.hidden}
-    fixed = {dim: known.get(dim, size) for dim, size in op.spec.sizes.models[0].items()}
+    fixed = {dim: known.get(dim) or size for dim, size in op.spec.sizes.models[0].items()}
     changes = {"causal": True} if name.startswith("attn") else {}
     case = usual_case(op.spec, dims_for(op.spec, TOKENS, fixed), widths.dtype_name, True, changes)
     if name in _LORA:

@@ -1,19 +1,27 @@
-"""Decides, module by module, what to replace."""
+"""Asks the rules about each module of a model, and replaces what they recognise."""
 
+import functools
 import math
-import sys
+from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
 from torch.nn import Module
 
 from popcorn import ArgumentError
-from popcorn.hf import attention, head, lora, mask, mlp, norms, rotation, swap, tokenwise, trainers
-from popcorn.hf.architectures import ARCHITECTURES, Part, recognise
+from popcorn.hf import attention, head, lora, mask, mlp, norms, own_head, swap, tokenwise, trainers
+from popcorn.hf.layers import DENSE, FLAT, LAYOUTS, attentions_in, layers_of
 from popcorn.hf.outlook import Widths
+from popcorn.hf.probe import probing
 from popcorn.hf.rebind import rebinding_obstacle
+from popcorn.hf.replica import is_linear, likeness, note_flattened, shapes_of, unwrapped
 from popcorn.hf.report import PatchReport, UnsupportedModelError
 from popcorn.hf.routes import head_route
+from popcorn.hf.rules import base as base_rule
+from popcorn.hf.rules import head as head_rule
+from popcorn.hf.rules import layer as layer_rule
+from popcorn.hf.rules import mlp as mlp_rule
+from popcorn.hf.rules import norm as norm_rule
 
 OFF = "switched off"
 _NEEDS_FUSED_LOSS = "it needs linear_cross_entropy"
@@ -39,6 +47,8 @@ def patch(
     lora: bool = True,
     linear_logprobs: bool = True,
     norm_rope: bool = True,
+    layer_norm: bool = True,
+    rms_norm_gated: bool = True,
 ) -> PatchReport:
     """Changes this instance, in place. Each switch is named after its op; `add_rms_norm` follows `rms_norm` by default.
 
@@ -66,6 +76,8 @@ def patch(
         "lora": lora,
         "linear_logprobs": linear_logprobs,
         "norm_rope": norm_rope,
+        "layer_norm": layer_norm,
+        "rms_norm_gated": rms_norm_gated,
     }
     for name, value in switches.items():
         if not isinstance(value, bool):
@@ -75,19 +87,19 @@ def patch(
     options = {**switches, "recompute": recompute}
     if trainers.is_trainer(model):
         return trainers.patch_trainer(model, options)
-    _require_known(model)
+    _require_supported(model)
     unpatch(model)
-    parts = [(name, module, part) for name, module in model.named_modules() if (part := recognise(module))]
-    mlps = [module for _, module, part in parts if part.role == "MLP"]
-    widths = next((Widths.of(module) for _, module, part in parts if part.role == "Attention"), None)
-    report = PatchReport(parts[0][2].architecture.name, widths=widths)
-    # The first layers' backward comes last, when memory is no longer short.
-    patcher = _Patcher(switches, mlps[: math.ceil(recompute * len(mlps))], report)
-    # Layers go first, since they check that their norm is still transformers' own. A head precedes its attentions.
-    for name, module, part in sorted(parts, key=lambda each: each[2].role != "DecoderLayer"):
-        getattr(patcher, _METHODS[part.role])(name, module, part)
-    trainers.remember(model, options, report)
-    return report
+    patcher = _Patcher(model, switches, recompute)
+    with probing():
+        patcher.decide()
+    if not (patcher.report.replaced or patcher.report.left):
+        raise UnsupportedModelError(
+            f"patch: nothing in {type(model).__name__} is a norm, a gated MLP, an attention or a head that a rule "
+            "recognises, so nothing was changed; the layers in popcorn.nn can be put in by hand"
+        )
+    patcher.apply()
+    trainers.remember(model, options, patcher.report)
+    return patcher.report
 
 
 def unpatch(model: Any) -> None:
@@ -102,109 +114,187 @@ def unpatch(model: Any) -> None:
             swap.restore(module)
 
 
-def _require_known(model: Any) -> None:
+def _require_supported(model: Any) -> None:
     if not isinstance(model, Module):
-        raise UnsupportedModelError(f"patch: expected a transformers model, got {type(model).__name__}")
-    if not any((part := recognise(module)) and part.role == "DecoderLayer" for module in model.modules()):
-        kind = getattr(getattr(model, "config", None), "model_type", None)
-        known = ", ".join(each.name for each in ARCHITECTURES.values())
         raise UnsupportedModelError(
-            f"patch: {type(model).__name__}{f' (model type {kind!r})' if kind else ''} is not supported, and nothing "
-            f"was changed. It knows transformers' own {known}; for another model, use the layers in popcorn.nn"
+            f"patch: expected a transformers model or another nn.Module, got {type(model).__name__}"
         )
-    if (version := metadata.version("transformers")).partition(".")[0] != "5":
+    needs_it = any(type(module).__module__.startswith("transformers.") for module in model.modules())
+    if needs_it and (version := metadata.version("transformers")).partition(".")[0] != "5":
         raise UnsupportedModelError(f"patch: needs transformers 5, but {version} is installed; nothing was changed")
 
 
-_METHODS = {
-    "RMSNorm": "norm",
-    "MLP": "mlp",
-    "Attention": "attention",
-    "DecoderLayer": "layer",
-    "Model": "base",
-    "TextModel": "base",
-    "ForCausalLM": "head",
-}
+def _family(model: Any) -> str:
+    config = next(
+        (vars(each)["config"] for each in model.modules() if hasattr(vars(each).get("config"), "model_type")), None
+    )
+    return type(config).__name__.removesuffix("Config").removesuffix("Text") if config else type(model).__name__
 
 
-def _interface_obstacle(module: Module, part: Part) -> str | None:
-    return swap.obstacle(module, part.stock) or attention.interface_obstacle(part.stock)
-
-
-def _varlen_obstacle(module: Module, part: Part) -> str | None:
-    return _interface_obstacle(module, part) or tokenwise.documents_obstacle(module.config)
+def _reason(found: Any) -> str | None:
+    return found if isinstance(found, str) else None
 
 
 class _Patcher:
-    def __init__(self, switches: dict[str, bool], recomputing: list[Module], report: PatchReport) -> None:
-        self._switches, self._recomputing, self.report = switches, recomputing, report
+    """Nothing changes until every rule has answered, so each sees the model as it was given."""
 
-    def _takes(self, switch: str, name: str, reason: str | None) -> bool:
+    def __init__(self, model: Module, switches: dict[str, bool], recompute: float) -> None:
+        note_flattened(model)
+        self._switches, self._recompute = switches, recompute
+        self._names = {module: name for name, module in model.named_modules() if module is unwrapped(module)}
+        self.report = PatchReport(_family(model), widths=Widths.of(model))
+        self._swaps: list[Callable[[], None]] = []
+        self._answers: dict[Any, Any] = {}
+        self._recognised: set[Module] = set()
+        # By base model, whether the fused loss serves it, and why its batches cannot be flat.
+        self._under_fused_loss: set[Module] = set()
+        self._unflattened: dict[Module, str | None] = {}
+
+    def decide(self) -> None:
+        self._each(norm_rule.form_of, self._norm)
+        self._each(layer_rule.form_of, self._layer)
+        mlps = [module for module in self._names if isinstance(self._ask(mlp_rule.form_of, module), tuple)]
+        # The first layers' backward comes last, when memory is no longer short.
+        self._each(mlp_rule.form_of, functools.partial(self._mlp, {*mlps[: math.ceil(self._recompute * len(mlps))]}))
+        heads = {module: form for module in self._names if (form := self._head_form(module))}
+        fused = {module: self._takes_loss(module, form) for module, form in heads.items()}
+        for module in filter(base_rule.is_base, self._names):
+            self._base(module)
+        for module, form in heads.items():
+            self._head(module, form, *fused[module])
+        self._note_the_rest()
+
+    def apply(self) -> None:
+        for each in self._swaps:
+            each()
+
+    def _ask(self, rule: Callable[[Any], Any], module: Module) -> Any:
+        stock = swap.stock_class(module)
+        if is_linear(module) or stock is Module or stock.__module__.startswith("popcorn."):
+            return None
+        if (key := (rule, self._likeness(module))) not in self._answers:
+            self._answers[key] = rule(module)
+        return self._answers[key]
+
+    @functools.cached_property
+    def _likeness(self) -> Callable[[Module], str]:
+        return functools.partial(likeness, known={})
+
+    def _each(self, rule: Callable[[Any], Any], act: Callable[[Any, Any], None]) -> None:
+        for module in self._names:
+            if (found := self._ask(rule, module)) is not None:
+                act(module, found)
+
+    def _takes(self, switch: str, module: Module, reason: str | None, part: str = "") -> bool:
+        self._recognised.add(module)
+        name = self._names[module] + part
         if reason := reason if self._switches[switch] else OFF:
             self.report.left.setdefault(switch, {})[name] = reason
         else:
             self.report.replaced.setdefault(switch, []).append(name)
         return not reason
 
-    def _takes_adapters(self, name: str, module: Module, reason: str | None) -> bool:
+    def _takes_adapters(self, module: Module, reason: str | None) -> bool:
         """The report names the adapters that are there now, but the forward finds later ones too."""
         for projection, obstacle in lora.obstacles(module).items():
-            self._takes("lora", f"{name}.{projection}", reason or obstacle)
+            self._takes("lora", module, reason or obstacle, f".{projection}")
         return self._switches["lora"] and not reason
 
-    def norm(self, name: str, module: Module, part: Part) -> None:
-        if self._takes("rms_norm", name, swap.obstacle(module, part.stock)):
-            swap.swap(module, part.stock, norms.norm_forward, part.architecture.gemma)
+    def _swap(self, module: Module, maker: swap.Maker, *variant: Any) -> None:
+        self._swaps.append(functools.partial(swap.swap, module, swap.stock_class(module), maker, *variant))
 
-    def layer(self, name: str, module: Module, part: Part) -> None:
-        architecture = part.architecture
-        norm = getattr(module, norms.fused_norm_name(architecture.gemma))
-        norm_class = getattr(sys.modules[part.stock.__module__], f"{architecture.name}RMSNorm")
-        reason = swap.obstacle(module, part.stock)
-        if not isinstance(norm, norm_class) or norm_class.__module__ != part.stock.__module__:
-            reason = "its norm is not transformers' own"
-        elif swap.obstacle(norm, norm_class) or not swap.is_plain(norm):
-            reason = "its norm has hooks or another forward, which must run"
-        if self._takes("add_rms_norm", name, reason):
-            swap.swap(module, part.stock, norms.layer_forward, architecture.gemma, architecture.phi, norm_class)
+    def _norm(self, module: Module, form: Any) -> None:
+        if self._takes(getattr(form, "op", "rms_norm"), module, swap.obstacle(module) or _reason(form)):
+            self._swap(module, norms.norm_forward, False, form)
 
-    def attention(self, name: str, module: Module, part: Part) -> None:
-        rotary = self._takes("rope", name, swap.obstacle(module, part.stock) or rotation.rotation_obstacle(part.stock))
-        unused = None if "linear_cross_entropy" in self.report.replaced else _NEEDS_FUSED_LOSS
-        varlen = self._takes("attn_varlen", name, unused or _varlen_obstacle(module, part))
-        dense = self._takes("attn", name, _interface_obstacle(module, part) or tokenwise.rows_obstacle(module.config))
-        adapters = self._takes_adapters(name, module, swap.obstacle(module, part.stock))
-        unfused = None if rotary and self._switches["rms_norm"] else "it needs rope and rms_norm"
-        head_norms = part.architecture.head_norms and self._takes("norm_rope", name, unfused)
-        if rotary or varlen or dense or adapters:
-            swap.swap(module, part.stock, attention.attention_forward, rotary, varlen or dense, adapters, head_norms)
+    def _layer(self, module: Module, variant: Any) -> None:
+        if not (reason := swap.obstacle(module) or _reason(variant)):
+            norm = getattr(module, norms.fused_norm_name(variant[0]))
+            watched = swap.obstacle(norm) or not swap.is_plain(norm)
+            reason = "its norm has hooks or another forward, which must run" if watched else None
+        if self._takes("add_rms_norm", module, reason):
+            self._swap(module, norms.layer_forward, *variant)
 
-    def mlp(self, name: str, module: Module, part: Part) -> None:
-        gate = mlp.gate_of(module)
-        reason = swap.obstacle(module, part.stock) if gate else "its activation is neither SiLU nor the tanh GELU"
-        switch = gate or ("geglu" if part.architecture.gemma else "swiglu")
-        gated = self._takes(switch, name, reason)
-        adapters = self._takes_adapters(name, module, None if gated else f"it needs {switch}")
+    def _mlp(self, recomputing: set[Module], module: Module, found: Any) -> None:
+        gate, form = ("swiglu", None) if _reason(found) else found
+        gated = self._takes(gate, module, swap.obstacle(module) or _reason(found))
+        adapters = self._takes_adapters(module, None if gated else f"it needs {gate}")
         if gated:
-            variant = (gate, part.architecture.phi, module in self._recomputing, adapters)
-            swap.swap(module, part.stock, mlp.mlp_forward, *variant)
+            self._swap(module, mlp.mlp_forward, gate, False, module in recomputing, adapters, form)
 
-    def base(self, name: str, module: Module, part: Part) -> None:
-        reason = swap.obstacle(module, part.stock) or rebinding_obstacle(part.stock.forward, mask.MASK)
-        causal, dense = self._takes("causal_mask", name, reason), self._switches["attn"] and not reason
-        relays = self._switches["add_rms_norm"] and not reason
-        if causal or dense or relays:
-            swap.swap(module, part.stock, mask.base_forward, causal, dense, self._switches["attn_varlen"], relays)
+    def _head_form(self, module: Module) -> Any:
+        if head_rule.path_of(module) is None:
+            return None
+        own_loss = "it has a loss function of its own" if own_head.has_own_loss(module) else None
+        return swap.obstacle(module) or own_loss or head_rule.form_of(module)
 
-    def head(self, name: str, module: Any, part: Part) -> None:
-        reason = swap.obstacle(module, part.stock) or head.loss_obstacle(module)
-        fused = self._takes("linear_cross_entropy", name, reason or _ROUTE_NOTES.get(head_route(module.lm_head)))
-        plain = self._takes("cross_entropy", name, reason)
+    def _takes_loss(self, module: Module, form: Any) -> tuple[bool, bool]:
+        reason = _reason(form) or _ROUTE_NOTES.get(head_route(module.get_submodule(form.path)))
+        if fused := self._takes("linear_cross_entropy", module, reason):
+            self._under_fused_loss.update(module.modules())
+        return fused, bool(_reason(form) or form.output) and self._takes("cross_entropy", module, _reason(form))
+
+    def _head(self, module: Module, form: Any, fused: bool, plain: bool) -> None:
+        base = unwrapped(module.get_submodule(form.base)) if not _reason(form) and form.base else None
         unused = None if fused else _NEEDS_FUSED_LOSS
-        inner = ((each, found) for each in module.modules() if (found := recognise(each)) and found.role == "Attention")
-        varlen = self._switches["attn_varlen"] and not any(_varlen_obstacle(*each) for each in inner)
-        unpad = self._takes("unpad", name, unused or (None if varlen else "it needs attn_varlen in every layer"))
-        labelled = self._takes("skip_unlabelled", name, unused)
-        if fused or plain:
-            variant = (part.architecture.gemma, fused, plain, varlen, unpad, labelled)
-            swap.swap(module, part.stock, head.causal_forward, *variant)
+        unpad = self._takes("unpad", module, unused or self._unflattened.get(base, "no probe covers its layers"))
+        labelled, varlen = self._takes("skip_unlabelled", module, unused), self._switches["attn_varlen"]
+        if (fused or plain) and form.output:
+            self._swap(module, head.causal_forward, form.capped, fused, plain, varlen, unpad, labelled, form.output)
+        elif fused:
+            self._swap(module, own_head.own_forward, form.path, form.base, varlen, unpad, labelled)
+
+    def _base(self, module: Any) -> None:
+        layers = [unwrapped(layer) for layer in layers_of(module)]
+        self._recognised.update(layers)
+        inner = list(dict.fromkeys(each for layer in layers for each in attentions_in(layer)))
+        reason = swap.obstacle(module) or rebinding_obstacle(swap.stock_class(module).forward)
+        found = base_rule.survey(module, lambda real, copy: None)
+        unmasked = [self._attention(each, found, reason, module in self._under_fused_loss) for each in inner]
+        reason_against_flat = (
+            None if all(unmasked) and self._switches["attn_varlen"] else "it needs attn_varlen in every layer"
+        )
+        self._unflattened[module] = reason or reason_against_flat or found.obstacles.get(FLAT)
+        builds_masks = not reason and not rebinding_obstacle(swap.stock_class(module).forward, mask.MASK)
+        causal = (builds_masks or bool(reason)) and self._takes("causal_mask", module, reason)
+        if not reason:
+            layouts = tuple(each for each in LAYOUTS if each not in found.obstacles)
+            switches = (self._switches[name] for name in ("attn", "attn_varlen", "add_rms_norm"))
+            self._swap(module, mask.base_forward, causal, *switches, layouts)
+
+    def _attention(self, module: Any, found: base_rule.Survey, of_base: str | None, fused_loss: bool) -> bool:
+        """Returns whether it takes documents."""
+        stock, own = swap.stock_class(module), swap.obstacle(module)
+        styles = found.styles[stock]
+        rotary = styles is not None and self._takes(
+            "rope", module, own or _reason(styles) or found.obstacles.get("rope")
+        )
+        interface = own or of_base or attention.interface_obstacle(stock)
+        unused, differs = None if fused_loss else _NEEDS_FUSED_LOSS, found.obstacles.get(DENSE)
+        varlen = self._takes(
+            "attn_varlen", module, unused or interface or tokenwise.documents_obstacle(module.config) or differs
+        )
+        dense = self._takes("attn", module, interface or tokenwise.rows_obstacle(module.config) or differs)
+        fixed = (
+            own or attention.interface_obstacle(stock) or ("it keeps state" if base_rule.keeps_state(stock) else None)
+        )
+        adapters = self._takes_adapters(module, fixed)
+        unfused = None if rotary and self._switches["rms_norm"] else "it needs rope and rms_norm"
+        head_norms = base_rule.has_head_norms(module, styles)
+        head_norms = head_norms and self._takes(
+            "norm_rope", module, unfused or fixed or found.obstacles.get("norm_rope")
+        )
+        if rotary or varlen or dense or adapters:
+            self._swap(
+                module, attention.attention_forward, styles if rotary else (), varlen or dense, adapters, head_norms
+            )
+        return varlen
+
+    def _note_the_rest(self) -> None:
+        """Those that compute with weights of their own or with plain layers, and that are not torch's."""
+        for module, name in self._names.items():
+            stock = swap.stock_class(module)
+            computes = shapes_of(module) or any(map(is_linear, module.children()))
+            library = stock.__module__.startswith(("torch.", "peft.", "popcorn.")) or is_linear(module)
+            if computes and not library and module not in self._recognised:
+                self.report.unrecognised.setdefault(stock.__name__, []).append(name)

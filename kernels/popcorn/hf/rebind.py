@@ -7,9 +7,11 @@ from typing import Any
 from popcorn.hf.swap import Forward
 
 
-def rebinding_obstacle(function: Any, name: str) -> str | None:
-    known = name in inspect.unwrap(function).__code__.co_names and _rebound(function, {}) is not None
-    return None if known else f"its forward does not call {name} in a way that is known"
+def rebinding_obstacle(function: Any, name: str | None = None) -> str | None:
+    if _rebound(function, {}) is None:
+        return "its forward has a decorator that is not known"
+    calls = name is None or name in inspect.unwrap(function).__code__.co_names
+    return None if calls else f"its forward does not call {name}"
 
 
 def rebound(function: Any, **replacements: Any) -> Forward:

@@ -42,14 +42,15 @@ def settings_of(module: Any) -> dict[str, Any]:
     return {name: value for name, value in simple.items() if not name.startswith("_") and name != "training"}
 
 
-def likeness(module: Any) -> str:
+def likeness(module: Any, known: dict[Any, str] | None = None) -> str:
     """The same for modules that differ only in their weights and their layer's number, which one probe serves."""
-    module = unwrapped(module)
-    settings = {name: value for name, value in settings_of(module).items() if name != "layer_idx"}
-    functions = [id(value) for value in vars(module).values() if inspect.isfunction(value) or inspect.isbuiltin(value)]
-    children = {name: likeness(child) for name, child in module._modules.items() if child is not None}
-    parts = id(stock_class(module)), id(vars(module).get("config")), settings, functions, shapes_of(module), children
-    return str(hash(repr(parts)))
+    module, known = unwrapped(module), {} if known is None else known
+    if module not in known:
+        settings = {name: value for name, value in settings_of(module).items() if name != "layer_idx"}
+        shared = [id(value) for name, value in vars(module).items() if name == "config" or inspect.isroutine(value)]
+        children = {name: likeness(child, known) for name, child in module._modules.items() if child is not None}
+        known[module] = str(hash(repr((id(stock_class(module)), shared, settings, shapes_of(module), children))))
+    return known[module]
 
 
 def shapes_of(module: Any) -> dict[str, tuple[int, ...]]:
@@ -95,6 +96,7 @@ class Replicator:
     ) -> None:
         self._dtype, self._sizes, self._setting, self._instead = dtype, sizes or {}, setting, instead
         self._copies: dict[int, Any] = {}
+        self._pairs: list[tuple[Any, Any]] = []
 
     def __call__(self, module: Any) -> Any:
         module = unwrapped(module)
@@ -104,6 +106,10 @@ class Replicator:
                 (self._linear if is_linear(module) else self._module)(module) if other is None else other
             )
         return self._copies[id(module)]
+
+    def pairs(self) -> list[tuple[Any, Any]]:
+        """Each module whose own code was copied, with its copy."""
+        return self._pairs
 
     def _size(self, size: int) -> int:
         return self._sizes.get(size, size)
@@ -135,6 +141,7 @@ class Replicator:
         from_kind = next(kind for kind in type(module).__mro__ if not _is_added(kind))
         new = self._copies[id(module)] = object.__new__(from_kind)
         nn.Module.__init__(new)
+        self._pairs.append((module, new))
         kept = {name: value for name, value in vars(module).items() if name not in _MACHINERY}
         vars(new).update({name: self._value(name, value) for name, value in kept.items() if not _is_runtime(name)})
         new._parameters.update(dict.fromkeys(module._parameters))

@@ -10,17 +10,21 @@ from popcorn.hf.outlook import Widths, choices
 
 
 class UnsupportedModelError(PopcornError, TypeError, ValueError):
-    """The model is of an architecture that `patch` does not know."""
+    """No rule recognises anything in the model."""
 
 
 @dataclass(frozen=True)
 class PatchReport:
-    """By switch: `replaced` lists the modules' names, and `left` maps each other module's name to the reason."""
+    """By switch: `replaced` lists the modules' names, and `left` maps each other module's name to the reason.
+
+    `unrecognised` lists by class the modules that no rule is for.
+    """
 
     architecture: str
     replaced: dict[str, list[str]] = field(default_factory=dict)
     left: dict[str, dict[str, str]] = field(default_factory=dict)
     widths: Widths | None = None
+    unrecognised: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def runs(self) -> dict[str, str]:
@@ -39,6 +43,8 @@ class PatchReport:
         for reason, switches in by_reason.items():
             modules = list(dict.fromkeys(name for names in switches.values() for name in names))
             yield f"left {', '.join(switches)} in {_some(modules)}: {reason}"
+        if self.unrecognised:
+            yield f"no rule is for {_some(list(self.unrecognised), 4)}"
 
     def _runs(self) -> Iterator[str]:
         by_choice = defaultdict(list)
@@ -53,5 +59,5 @@ class PatchReport:
             yield "no kernel is chosen here: `popcorn.tune(step)` checks and times them on your own training step"
 
 
-def _some(names: list[str]) -> str:
-    return (names[0] or "the model") + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+def _some(names: list[str], most: int = 1) -> str:
+    return (", ".join(names[:most]) or "the model") + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,16 +1,17 @@
 """An attention's `apply_rotary_pos_emb`, which may do the work of its q and k norms as well."""
 
-import inspect
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from popcorn import ArgumentError
 from popcorn.hf.norms import norm_settings
-from popcorn.hf.rebind import rebinding_obstacle
 from popcorn.hf.stand_in import may_stand_in, stand_in
 from popcorn.hf.swap import Forward, all_modules_have_hooks
-from popcorn.kernels import norm_rope, rope
+from popcorn.kernels import norm_rope, rope, rotary_embedding
 
 ROTATION = "apply_rotary_pos_emb"
 HEAD_NORMS = ("q_norm", "k_norm")
@@ -48,20 +49,56 @@ def rotate(q: Tensor, k: Tensor, cos: Any, sin: Tensor) -> Any:
     return torch.cat((new_q, q[..., width:]), -1), torch.cat((new_k, k[..., width:]), -1)
 
 
-def rotation_obstacle(stock: Any) -> str | None:
-    function = inspect.unwrap(stock.forward)
-    if reason := rebinding_obstacle(stock.forward, ROTATION):
-        return reason
-    generator = torch.Generator().manual_seed(0)
-    q, k, angles = (torch.randn(2, 3, 5, 8, generator=generator, device="cpu") for _ in range(3))
-    doubled = angles[:, 0, :, :4].repeat(1, 1, 2)
-    arguments = (q, k, doubled.cos(), doubled.sin())
-    try:
-        pairs = zip(function.__globals__[ROTATION](*arguments), rope.reference(*arguments), strict=True)
-        same = all(torch.allclose(theirs, ours, atol=1e-5) for theirs, ours in pairs)
-    except Exception:
-        same = False
-    return None if same else f"something else has replaced {ROTATION}"
+def _twice(table: Tensor) -> Tensor:
+    return torch.cat((table, table), -1)
+
+
+def _first_half(table: Tensor) -> Tensor:
+    return table[..., : table.shape[-1] // 2]
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """`x` has its heads after its tokens, and the tables hold each angle once."""
+    rows = x if len(cos) == 1 else x.flatten(0, 1)[None]
+    turned: Tensor = rotary_embedding(rows, cos.flatten(0, 1), sin.flatten(0, 1), interleaved)
+    return turned.reshape(x.shape)
+
+
+def _neighbours(angles: Callable[[Tensor], Tensor], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    return tuple(_turned(x.transpose(1, 2), angles(cos), angles(sin), True).transpose(1, 2) for x in (q, k))
+
+
+def _sorted_first(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    q, k = (torch.cat((x[..., 0::2], x[..., 1::2]), -1) for x in (q, k))
+    return rope(q, k, cos, sin)
+
+
+def _one_tensor(x: Tensor, cos: Tensor, sin: Tensor, *, unsqueeze_dim: int) -> Tensor:
+    if unsqueeze_dim != 2:
+        raise ArgumentError(f"expected heads on axis 2, got {unsqueeze_dim}")
+    return _turned(x, _first_half(cos), _first_half(sin), False)
+
+
+class Style(NamedTuple):
+    """`table` lays angles out as the model does. If `alone`, a call rotates one tensor."""
+
+    function: Callable[..., Any]
+    table: Callable[[Tensor], Tensor] = _twice
+    reads_both_halves: bool = False
+    alone: bool = False
+
+
+# Pickles hold these names.
+STYLES = {
+    "halves": Style(rotate, reads_both_halves=True),
+    "halves, with each angle once": Style(lambda q, k, cos, sin: rotate(q, k, _twice(cos), _twice(sin)), lambda t: t),
+    "neighbours": Style(functools.partial(_neighbours, _first_half)),
+    "neighbours, with each angle beside itself": Style(
+        functools.partial(_neighbours, lambda table: table[..., ::2]), lambda table: table.repeat_interleave(2, -1)
+    ),
+    "neighbours, sorted into halves": Style(_sorted_first, reads_both_halves=True),
+    "one tensor": Style(_one_tensor, reads_both_halves=True, alone=True),
+}
 
 
 def _as_it_is(x: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from popcorn.hf.swap import is_plain
+from popcorn.nn.loss import chunked_loss, linear_loss
 from popcorn.nn.operand import operand_dtype
 
 _FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel"
@@ -70,6 +71,34 @@ def in_place_of_product(head: Any, hidden: Tensor, work: Callable[[Any, Tensor],
             del linear.forward
     # FSDP2 may round what is returned, but its backward must still pass that way.
     return returned if returned.dtype is results[0].dtype else torch.stack((results[0], returned))[0]
+
+
+def head_loss(
+    head: Any,
+    route: str,
+    classes: int,
+    hidden: Tensor,
+    targets: Tensor,
+    ignored: int,
+    smoothing: float,
+    reduction: str,
+    softcap: float | None,
+    scale: float = 1.0,
+) -> Tensor:
+    """The loss of `scale` times the head's logits, by a route that does not hold them all."""
+
+    def scaled(tensor: Any) -> Any:
+        return tensor if scale == 1 or tensor is None else tensor * scale
+
+    def fused(linear: Any, x: Tensor) -> Tensor:
+        return linear_loss(
+            scaled(x), linear.weight, targets, scaled(linear.bias), ignored, smoothing, reduction, softcap
+        )
+
+    if route == "fused":
+        return in_place_of_product(head, hidden, fused)
+    each, x = (lambda rows: scaled(head(rows)), hidden) if takes_chunks(head) else (None, scaled(head(hidden)))
+    return chunked_loss(each, classes, x, targets, ignored, smoothing, reduction, softcap)
 
 
 def takes_chunks(head: Any) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from popcorn import ArgumentError
 from popcorn.hf.batch import Batch, tokens_of
 from popcorn.hf.routes import in_place_of_product
+from popcorn.hf.swap import recipe
 from popcorn.hf.tokenwise import is_tokenwise
 from popcorn.nn.logprobs import linear_logprobs
 
@@ -18,6 +19,11 @@ OPTIONS = "_popcorn_options"
 # call, or None for the usual one with logits.
 REQUEST = "_popcorn_request"
 STATISTICS = ("entropy", "top", "mean")
+
+
+def is_direct(model: Any) -> bool:
+    """Whether its logits are `lm_head` of `model`'s result, and nothing is added to their loss."""
+    return recipe(model)[0].__name__ == "causal_forward" and not getattr(model.config, "output_router_logits", False)
 
 
 def token_scores(
@@ -67,8 +73,3 @@ def _hidden_states(model: Any, given: dict[str, Any], places: Tensor) -> tuple[T
         return hidden, places.to(hidden.device)
     batch = Batch(model.model, given, tokens, places.to(tokens.device), on["attn_varlen"], on["unpad"], any_mode=True)
     return batch.for_head(model.model(**batch.given, return_dict=True).last_hidden_state, on["skip_unlabelled"])
-
-
-def shifted(labels: Tensor) -> Tensor:
-    """What each position predicts."""
-    return torch.nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED)

@@ -1,5 +1,6 @@
 """A copy of a module for one call, in which some of its layers are functions. Other threads still see the module."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,9 +8,19 @@ from torch import Tensor
 from torch.nn import Module
 
 
-def stand_in(module: Module, layers: Mapping[str, Callable[[Tensor], Tensor]]) -> Module:
+class _Function(functools.partial[Any]):
+    """It has the attributes of the layer whose place it takes."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["layer"], name)
+
+
+def stand_in(module: Module, layers: Mapping[str, Callable[[Tensor], Any]]) -> Module:
     copy = object.__new__(type(module))
-    vars(copy).update(vars(module), **layers)
+    vars(copy).update(vars(module))
+    for name, function in layers.items():
+        vars(copy)[name] = _Function(function)
+        vars(copy)[name].layer = module._modules[name]
     return copy
 
 

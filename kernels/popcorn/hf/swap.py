@@ -73,9 +73,9 @@ def stock_class(module: Module) -> type[Any]:
     return [kind for kind in kinds if chain(kind.forward)[-1] is innermost][-1]  # type: ignore[no-any-return]
 
 
-def obstacle(module: Module, stock: type[Any]) -> str | None:
+def obstacle(module: Module) -> str | None:
     """Why a call of this module may do more than its class's forward shows."""
-    own, links = vars(module), chain(type(module).forward)
+    stock, own, links = stock_class(module), vars(module), chain(type(module).forward)
     # accelerate keeps the forward that it wraps, to move tensors between devices around it.
     called = own.get("_old_forward") or own.get("forward") or module.forward
     reachable = redirected(called, module, links, obstacle) is not called

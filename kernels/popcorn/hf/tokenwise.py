@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch.nn import Module
 
 from popcorn.hf.attention import takes_no_mask
+from popcorn.hf.layers import DENSE, attentions_in, layers_of, layouts_of
 from popcorn.hf.packing import FLASH
+from popcorn.hf.swap import is_swapped
 
 # Their layers treat each token alone, attention aside.
 _LAYER_HOMES = ("torch.", "transformers.", "peft.", "bitsandbytes.", "torchao.", "popcorn.")
@@ -19,14 +21,14 @@ _ATTENTION_HOMES |= dict.fromkeys(FLASH, "transformers.integrations.flash_attent
 _DYNAMIC_ROPES = ("dynamic", "longrope")
 
 
-def is_tokenwise(root: Module) -> bool:
+def is_tokenwise(root: Module, homes: tuple[str, ...] = _LAYER_HOMES) -> bool:
     """Whether it holds no code of someone else's, which may expect the batch's shape, and none that is compiled."""
-    return all(map(_is_known, root.modules()))
+    return all(_is_known(module, homes) for module in root.modules())
 
 
-def _is_known(module: Module) -> bool:
+def _is_known(module: Module, homes: tuple[str, ...]) -> bool:
     own = vars(module)
-    if "forward" in own or own.get("_compiled_call_impl") or not _is_from(type(module).forward, _LAYER_HOMES):
+    if "forward" in own or own.get("_compiled_call_impl") or not _is_from(type(module).forward, homes):
         return False
     for hooks in (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks):
         if hooks and not all(_is_from(hook, _HOOK_HOMES) for hook in hooks.values()):
@@ -50,7 +52,9 @@ def attention_obstacle(config: Any) -> str | None:
     # Context parallelism does this.
     if name == "sdpa" and not isinstance(F.scaled_dot_product_attention, types.BuiltinFunctionType):
         return "something else has replaced torch's scaled_dot_product_attention"
-    both_ways = getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True)
+    both_ways = getattr(config, "use_bidirectional_attention", False) in (True, "all") or not getattr(
+        config, "is_causal", True
+    )
     return "its attention is not causal" if both_ways else None
 
 
@@ -61,25 +65,34 @@ def rows_obstacle(config: Any) -> str | None:
 
 def documents_obstacle(config: Any) -> str | None:
     # The parameters may be nested by layer type.
-    if any(name in str(config.rope_parameters) for name in _DYNAMIC_ROPES):
+    if any(name in str(getattr(config, "rope_parameters", None)) for name in _DYNAMIC_ROPES):
         return "its rotary embedding follows the batch's length"
     return attention_obstacle(config)
 
 
-def _attends_causally(layer: Any, config: Any) -> bool:
-    attention: Any = getattr(layer, "self_attn", None)
-    return takes_no_mask(attention) and attention.is_causal and attention.config is config and _is_known(attention)
+def _attends_causally(layer: Any, config: Any, homes: tuple[str, ...]) -> bool:
+    return all(
+        takes_no_mask(each) and getattr(each, "is_causal", True) and each.config is config and _is_known(each, homes)
+        for each in attentions_in(layer)
+    )
+
+
+def _homes(base: Any) -> tuple[str, ...]:
+    """A base model's own code was probed, wherever it is from."""
+    return (*_LAYER_HOMES, type(base).__module__)
 
 
 def may_use_documents(base: Any) -> bool:
-    config = base.config
-    causal = all(_attends_causally(layer, config) for layer in base.layers)
-    return causal and not documents_obstacle(config) and is_tokenwise(base)
+    config, layers, homes = base.config, layers_of(base), _homes(base)
+    allowed = DENSE in layouts_of(base) and (is_swapped(base) or all(map(attentions_in, layers)))
+    causal = allowed and all(_attends_causally(layer, config, homes) for layer in layers)
+    return causal and not documents_obstacle(config) and is_tokenwise(base, homes)
 
 
 def may_leave_out_masks(base: Any) -> bool:
     """Only a layer and its attention see a mask, or the weights that eager attention returns."""
-    config = base.config
-    return not rows_obstacle(config) and all(
-        _attends_causally(each, config) and _is_known(each) for each in base.layers
+    config, homes = base.config, _homes(base)
+    allowed = DENSE in layouts_of(base) and not rows_obstacle(config)
+    return allowed and all(
+        _attends_causally(each, config, homes) and _is_known(each, homes) for each in layers_of(base)
     )

@@ -17,7 +17,7 @@ import popcorn
 from popcorn.hf import requests, swap, trl_head, trl_logits
 from popcorn.hf.report import PatchReport, UnsupportedModelError
 from popcorn.hf.routes import head_route
-from popcorn.hf.scoring import OPTIONS
+from popcorn.hf.scoring import OPTIONS, is_direct
 from popcorn.notices import warn_once
 
 _LOSSES = ("linear_cross_entropy", "cross_entropy")
@@ -151,6 +151,8 @@ def _serve_trl(head: Any, trainer: Any, link: _Link) -> str | None:
     own = trl_head.trls_forward(head)
     if reason := trl_logits.obstacle(trainer) if own is None else trl_head.obstacle(own):
         return reason
+    if not is_direct(head):
+        return "the model's forward does more than its layers and its head"
     if head_route(head.lm_head) != "fused":
         return "the model's lm_head is not a plain Linear"
     if own is None:

@@ -4,8 +4,9 @@ import dataclasses
 import functools
 from typing import Any
 
+from popcorn.hf.batch import shifted
 from popcorn.hf.routes import head_route
-from popcorn.hf.scoring import IGNORED, OPTIONS, shifted, token_scores
+from popcorn.hf.scoring import IGNORED, OPTIONS, token_scores
 from popcorn.hf.wrappers import closure_of, home, links, redirected
 
 # The fields of TRL's result that it computes on request, and the scores that they come from.

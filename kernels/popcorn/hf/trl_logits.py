@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn.hf.batch import shifted
 from popcorn.hf.rebind import rebinding_obstacle, rebound
 from popcorn.hf.requests import asking
 from popcorn.hf.routes import head_route
-from popcorn.hf.scoring import IGNORED, STATISTICS, shifted, token_scores
+from popcorn.hf.scoring import IGNORED, STATISTICS, token_scores
 
 # The stand-in is only right for code that has been read.
 VERSIONS = ("0.29.", "1.0.")

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from popcorn.hf.attending import STEADY
-from popcorn.hf.batch import UNDERSTOOD, tokens_of
+from popcorn.hf.batch import UNDERSTOOD, positions_fit, tokens_of
 from popcorn.hf.documents import DOCUMENTS, Documents, no_mask
+from popcorn.hf.layers import PACKED, layouts_of
 from popcorn.hf.packing import cache_of, document_starts, lengths_between
 from popcorn.hf.tokenwise import may_leave_out_masks
 
@@ -21,6 +22,7 @@ _HARMLESS = UNDERSTOOD | {
     "use_cache",
     "return_dict",
     "output_hidden_states",
+    "output_router_logits",
 }
 # The keys that these give always end at the last query.
 _GROWING = ("transformers.cache_utils", "DynamicCache", "DynamicLayer", "DynamicSlidingWindowLayer")
@@ -63,17 +65,17 @@ def without_masks(base: Any, given: dict[str, Any], packing: bool) -> dict[str, 
     changes: dict[str, Any] = {"attention_mask": no_mask(device)}
     starts = document_starts(base, given, shape, device) if mask is None else None
     if starts is not None and len(lengths := lengths_between(starts.cpu())) > shape[0]:
-        return changes | {DOCUMENTS: Documents(lengths, device, packed=True)} if packing else None
+        allowed = packing and PACKED in layouts_of(base)
+        return changes | {DOCUMENTS: Documents(lengths, device, packed=True)} if allowed else None
     return changes | {STEADY: not past and _is_steady(base, shape)}
 
 
 def _is_understood(config: Any, given: dict[str, Any], shape: torch.Size) -> bool:
     others = (name for name, value in given.items() if name not in _HARMLESS and value is not None)
-    positions = given.get("position_ids")
     return (
         all(name == "output_attentions" and given[name] is False for name in others)
         and not config.output_attentions
-        and (positions is None or (type(positions) is Tensor and positions.shape in (shape, (1, shape[1]))))
+        and positions_fit(given, shape)
     )
 
 
