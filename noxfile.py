@@ -115,6 +115,13 @@ def cluster(session: nox.Session) -> None:
 
 
 @nox.session
+def models(session: nox.Session) -> None:
+    """Compares the model types after --, patched and unpatched. With none, all, and rewrites docs/model-types.md."""
+    arguments = session.posargs or ["--write", "docs/model-types.md"]
+    session.run(ensure("tests"), "tests/models/sweep.py", *arguments, env=project_variables())
+
+
+@nox.session
 def lock(session: nox.Session) -> None:
     """Pins every requirements.in into its requirements.txt."""
     session.run(ensure("tools"), "tools/lock.py")

@@ -1,11 +1,12 @@
 """A tiny random model of every causal and image-text type in the installed transformers."""
 
+import copy
 import re
 
 import torch
 import transformers
 from miniature_inputs import SPECIAL_TOKENS, VOCABULARY
-from miniature_oddities import DEFAULT, ODDITIES
+from miniature_oddities import DERIVED, FULL_SIZE, oddities
 from transformers.models.auto import modeling_auto
 
 CAUSAL, IMAGE_TEXT = "causal", "image-text"
@@ -67,7 +68,7 @@ def build(kind, model_type):
     """The same model at every call, in training mode. The random state is left as it was."""
     config = configure(model_type)
     # SDPA has no soft cap, so transformers drops it there.
-    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    capped = getattr(text_config(config), "attn_logit_softcapping", None)
     options = {"dtype": torch.float32} | ({"attn_implementation": "eager"} if capped else {})
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -77,28 +78,31 @@ def build(kind, model_type):
     return model.train()
 
 
+def text_config(config):
+    return getattr(config, "text_config", None) or config
+
+
 def configure(model_type):
-    odd = ODDITIES.get(model_type, {})
-    default = transformers.AutoConfig.for_model(model_type, **odd.get(DEFAULT, {}))
+    default = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(oddities(model_type).get(FULL_SIZE, {})))
     return type(default)(**_shrunk(default, {}))
 
 
 def _shrunk(config, from_parent):
     fields = {name: value for name, value in config.to_dict().items() if not name.startswith(("_", "transformers_"))}
-    odd = ODDITIES.get(config.model_type, {}) | from_parent
+    odd = copy.deepcopy(oddities(config.model_type) | from_parent)
+    odd.pop(FULL_SIZE, None)
     _keep_each_kind_of_layer(fields)
     for name, value in fields.items():
         if isinstance(inner := vars(config).get(name), transformers.PretrainedConfig):
-            fields[name] = _shrunk(inner, odd.get(name, {}))
+            fields[name] = _shrunk(inner, odd.pop(name, {}))
         else:
             fields[name] = _shrunk_field(name, value)
     if "kv_lora_rank" in fields and "num_key_value_heads" in fields:
         fields["num_key_value_heads"] = fields["num_attention_heads"]
-    nested = {name for name in odd if isinstance(vars(config).get(name), transformers.PretrainedConfig)}
-    fields |= {name: value for name, value in odd.items() if name not in nested and name != DEFAULT}
-    fields = {name: value for name, value in fields.items() if value is not ...}
-    _fit_rotation(fields)
-    return fields
+    _rotate_half_or_all(fields)
+    if isinstance(odd.get("rope_parameters"), dict):
+        odd["rope_parameters"] = (fields.get("rope_parameters") or {}) | odd["rope_parameters"]
+    return {name: value for name, value in (fields | odd).items() if value is not DERIVED}
 
 
 def _lookup(table, name):
@@ -132,6 +136,8 @@ def _keep_each_kind_of_layer(fields):
         kept = sorted(firsts.values()) if len(firsts) > 1 else [0, 1]
         fields[name] = len(kept)
         fields |= {key: type(value)(value[layer] for layer in kept) for key, value in lists.items()}
+        if sources := fields.get("kv_source_layers"):
+            fields["kv_source_layers"] = [kept.index(old) if old in kept else new for new, old in enumerate(sources)]
         if overrides := fields.get("per_layer_config"):
             by_layer = {int(layer): each for layer, each in overrides.items()}
             fields["per_layer_config"] = {
@@ -144,15 +150,12 @@ def _keep_each_kind_of_layer(fields):
             fields[name] = [1]
 
 
-def _fit_rotation(fields):
-    """A multimodal rotation's three sections must fill the rotated half of a head."""
+def _rotate_half_or_all(fields):
+    """A smaller share of so narrow a head would be an odd number of channels."""
     rope = fields.get("rope_parameters") or {}
     for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
         if 0 < each.get("partial_rotary_factor", 1) < 1 and "qk_rope_head_dim" not in fields:
             each["partial_rotary_factor"] = 0.5
-        if "mrope_section" in each:
-            half = int((fields.get("head_dim") or 8) * each.get("partial_rotary_factor", 1)) // 2
-            each["mrope_section"] = [half - half // 3 * 2, half // 3, half // 3]
 
 
 class _Budget:

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import re
+import traceback
 
 import torch
 
@@ -50,12 +51,26 @@ def packed():
     return {"input_ids": ids, "labels": labels, "position_ids": positions, "use_cache": False}
 
 
-def text_batches():
-    return {"full": full(), "right-padded": padded(), "left-padded": padded(left=True), "packed": packed()}
+def text_batches(model):
+    batches = {"full": full(), "right-padded": padded(), "left-padded": padded(left=True), "packed": packed()}
+    marks = _required_marks(model)
+    return {
+        name: inputs | {mark: torch.zeros_like(inputs["input_ids"]) for mark in marks}
+        for name, inputs in batches.items()
+    }
+
+
+def _required_marks(model):
+    """Some models refuse to train unless they are told which tokens are text."""
+    try:
+        model(**full())
+    except Exception as error:
+        return re.findall(r"`(\w*token_type_ids)` is required", str(error))
+    return []
 
 
 def image_batches(model):
-    """A full and a padded batch with an image in each of two rows. Raises if no layout of pixels reaches the loss."""
+    """A full and a padded batch with an image in each of two rows. If no layout is seen, raises the deepest error."""
     errors = []
     for pixels in _layouts(model):
         counts = [4, 16, 1]
@@ -73,7 +88,7 @@ def image_batches(model):
                     "images": _with_images(model, pixels, count, padding=0),
                     "padded images": _with_images(model, pixels, count, padding=3),
                 }
-    raise errors[0]
+    raise max(errors, key=lambda error: len(traceback.extract_tb(error.__traceback__)))
 
 
 def _require_seen(model, inputs):
@@ -100,21 +115,28 @@ def _layouts(model):
     if "image_grid_thw" in takes:
         frames = getattr(vision, "temporal_patch_size", None) or getattr(vision, "patch_temporal", 1)
         extra = {"image_merge_sizes": torch.tensor([2, 2])} if "image_merge_sizes" in takes else {}
-        for shape in [(32, 48 * frames), (32, 48), (32, 3, 4, 4)]:
+        for shape in [(32, 48 * frames), (32, 48), (32, 3, 4, 4), (8, 8, 8, 3)]:
             yield pixels(*shape) | {"image_grid_thw": grid} | extra
     elif "image_position_ids" in takes:
         yield pixels(2, 16, 48) | {"image_position_ids": places}
         yield pixels(2, 4, 192) | {"image_position_ids": places[:, [0, 1, 4, 5]]}
+    elif "target_sizes" in takes:
+        yield pixels(1, 3, 4, 128) | {"target_sizes": grid[:, 1:].int()}
     elif "spatial_shapes" in takes:
         yield pixels(2, 16, 48) | {"spatial_shapes": grid[:, 1:], "pixel_attention_mask": torch.ones(2, 16).long()}
     elif "aspect_ratio_ids" in takes:
         tiles = {"aspect_ratio_ids": torch.ones(2, 1).long(), "aspect_ratio_mask": torch.ones(2, 1, 4).long()}
-        yield pixels(2, 1, 4, 3, 16, 16) | tiles
+        yield pixels(2, 1, 4, 3, 16, 16) | tiles | {"cross_attention_mask": torch.ones(2, 14, 1, 4).long()}
     else:
         name = "pixel_values_images" if "pixel_values_images" in takes else "pixel_values"
+        extra = {"qformer_input_ids": _words(2, 3)} if "qformer_input_ids" in takes else {}
+        extra |= pixels(2, 3, 16, 16, name="high_res_pixel_values") if "high_res_pixel_values" in takes else {}
         sizes = {"image_sizes": torch.tensor([[16, 16]] * 2)} if "image_sizes" in takes else {}
         for shape in [(2, 3, 16, 16), (2, 1, 3, 16, 16), (2, 2, 3, 16, 16)]:
-            yield pixels(*shape, name=name) | sizes
+            yield pixels(*shape, name=name) | extra
+            yield pixels(*shape, name=name) | extra | sizes
+        yield pixels(2, 1, 3, 16, 16) | {"pixel_attention_mask": torch.ones(2, 1).bool()}
+        yield pixels(2, 16, 48)
 
 
 def _with_images(model, pixels, count, padding):

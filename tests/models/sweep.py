@@ -126,8 +126,8 @@ def difference(found, expected):
 
 
 def checks_of(model, result):
-    batches = miniature_inputs.text_batches()
-    if hasattr(model.config.get_text_config(), "output_router_logits"):
+    batches = miniature_inputs.text_batches(model)
+    if hasattr(miniature.text_config(model.config), "output_router_logits"):
         batches["router"] = batches["full"] | {"output_router_logits": True}
         batches["padded router"] = batches["right-padded"] | {"output_router_logits": True}
     prompts = {"greedy": batches["full"], "padded greedy": batches["left-padded"]}
