@@ -180,7 +180,10 @@ def _randomise(model):
     for name, parameter in model.named_parameters():
         if not parameter.is_floating_point():
             continue
-        if parameter.squeeze().dim() < 2 or name.endswith("A_log"):
+        if name.endswith("A_log"):
+            # A slow decay, so that a recurrence's state lasts the row.
+            parameter.normal_(-1, 0.5)
+        elif parameter.squeeze().dim() < 2:
             parameter.nan_to_num_(0, 0, 0).add_(torch.randn_like(parameter), alpha=0.3)
         else:
             inputs = parameter[0].numel() if parameter.dim() > 3 else parameter.shape[-1]

@@ -23,8 +23,8 @@ SPECIAL_TOKENS = {
 }
 IMAGE, IMAGE_START, IMAGE_END = 3, 6, 7
 LENGTHS = (11, 4, 8)
-# A prime, and no size of any model: an op that sees this many rows sees the padded batch without its padding.
-REAL_TOKENS = sum(LENGTHS)
+# Neither is a size of any model, so an op's rows tell whether it saw the padding.
+REAL_TOKENS, PADDED_TOKENS = sum(LENGTHS), len(LENGTHS) * max(LENGTHS)
 
 
 def _words(*shape):

@@ -196,7 +196,8 @@ def _run_checks(model, checks, result):
         if action is train:
             fused.append(FUSED_LOSS in trace.choices)
         if name == "right-padded":
-            result.flat = any(miniature_inputs.REAL_TOKENS in item.case.dims.values() for item in trace.cases)
+            sizes = {size for item in trace.cases for size in item.case.dims.values()}
+            result.flat = miniature_inputs.REAL_TOKENS in sizes and miniature_inputs.PADDED_TOKENS not in sizes
     result.fused = bool(fused) and all(fused)
 
 
