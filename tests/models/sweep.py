@@ -229,14 +229,8 @@ def counts(results):
     )
 
 
-FAMILIES = {
-    "norm": "norms",
-    "rope|rotary": "rotation",
-    "glu|mlp": "gate",
-    "^attn": "attention",
-    "experts": "experts",
-    "delta|conv|ssd|scan|mamba": "mixer",
-}
+# The table's word for the ops that match. A word for each op would take a row a model.
+FAMILIES = {"layers": "norm|rope|rotary|glu|mlp|^attn", "experts": "experts", "mixer": "delta|conv|ssd|scan|mamba"}
 
 
 def summary(result):
@@ -246,10 +240,7 @@ def summary(result):
     if result.verdict != ALIKE:
         return result.verdict.lower()
     parts = [name for pattern, name in FAMILIES.items() if any(re.search(pattern, op) for op in result.ops)]
-    # Norms, rotation, gate and attention are the usual four; spelling out each subset would take a row a model.
-    usual = [name for name in parts if name not in ("experts", "mixer")]
-    words = ["loss"] * result.fused + ["layers"] * bool(usual) + [name for name in parts if name not in usual]
-    return ", ".join(words + ["flat"] * result.flat) or "no op ran"
+    return ", ".join(["loss"] * result.fused + parts + ["flat"] * result.flat) or "none of these"
 
 
 def page(results):
@@ -265,15 +256,15 @@ def page(results):
 PAGE = """# Model types
 
 `python dev.py nox -s models` writes this page. It builds a tiny random float32 model of each type in transformers
-{version}, and compares the [patched](models.md) model's loss, gradients and greedy tokens with the unpatched one's, to 1e-4.
-Batches are full, padded on either side, packed, and with images. It runs on a CPU, so it checks the patch;
-[kernels are judged separately](validation.md). `python tests/models/sweep.py TYPE` lists a type's ops, and any batch that
-it cannot run unpatched.
+{version}, and compares the [patched](models.md) model's loss, gradients and greedy tokens with the unpatched one's,
+to 1e-4. Batches are full, padded on either side, packed, and with images. It runs on a CPU, so it checks the patch;
+[kernels are judged separately](validation.md). `python tests/models/sweep.py TYPE` lists a type's ops, and any batch
+that it cannot run unpatched.
 
 {counts}
 
-*loss* is the fused loss; *layers*, any of norms, rotation, gates and attention; *mixer*, a recurrence or its convolution;
-*flat*, padding left out of the layers. † marks a type compared on text only.
+*loss* is the fused loss, on every training batch; *layers*, any of norms, rotation, gates and attention; *mixer*, a
+recurrence or its convolution; *flat*, padding left out of the layers. † marks a type compared on text only.
 
 | What ran | Causal | Image-text |
 |---|---|---|
