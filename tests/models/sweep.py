@@ -235,11 +235,11 @@ FAMILIES = {"layers": "norm|rope|rotary|glu|mlp|^attn", "experts": "experts", "m
 
 def summary(result):
     if result.verdict == UNAVAILABLE:
-        missing = re.search(r"requires the (\w+) library", " ".join(result.skipped.values()))
+        missing = re.search(r"(?:requires the |No module named ')(\w+)", " ".join(result.skipped.values()))
         return f"not run: needs {missing[1]}" if missing else "not run: the unpatched miniature fails"
     if result.verdict != ALIKE:
         return result.verdict.lower()
-    parts = [name for pattern, name in FAMILIES.items() if any(re.search(pattern, op) for op in result.ops)]
+    parts = [name for name, pattern in FAMILIES.items() if any(re.search(pattern, op) for op in result.ops)]
     return ", ".join(["loss"] * result.fused + parts + ["flat"] * result.flat) or "none of these"
 
 
