@@ -18,7 +18,6 @@ from popcorn.hf.tokenwise import is_tokenwise
 from popcorn.hf.trainers import WATCHED
 from popcorn.kernels import cross_entropy
 
-
 _PASSED_ON = ("cache", "past_key_values", "hidden_states", "attentions")
 # With these the model's own forward adds an auxiliary loss.
 _ROUTERS = "output_router_logits"
@@ -36,7 +35,7 @@ def causal_forward(
 ) -> Forward:
     """`fused` is the switch for the loss without logits, and `plain` for the loss from them.
 
-    The others are `attn_varlen`, `unpad`, `skip_unlabelled` and the result's class, which pickles from earlier releases lack.
+    Pickles from earlier releases lack the rest: `attn_varlen`, `unpad`, `skip_unlabelled` and the result's class.
     """
     from transformers.loss.loss_utils import ForCausalLMLoss
 

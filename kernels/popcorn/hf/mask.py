@@ -43,12 +43,12 @@ def base_forward(
     unpacked = rebound(original, create_causal_mask=mask) if causal_mask else original
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if attn_varlen and len(args) < 2 and not torch.compiler.is_compiling():
-            if batch := Order.take(self, kwargs | {"input_ids": args[0]} if args else kwargs):
-                outputs = run(self, **batch.given, return_dict=True)
-                outputs.last_hidden_state = batch.in_rows(outputs.last_hidden_state)
-                return outputs
-        return run(self, *args, **kwargs)
+        readable = attn_varlen and len(args) < 2 and not torch.compiler.is_compiling()
+        if not (readable and (batch := Order.take(self, kwargs | {"input_ids": args[0]} if args else kwargs))):
+            return run(self, *args, **kwargs)
+        outputs = run(self, **batch.given, return_dict=True)
+        outputs.last_hidden_state = batch.in_rows(outputs.last_hidden_state)
+        return outputs
 
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         relay = {RELAY: found} if add_rms_norm and (found := relay_for(self)) else {}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
-from torch.nn import Module
+from torch.nn import Embedding, Module
 
 from popcorn import ArgumentError
 from popcorn.hf import attention, head, lora, mask, mlp, norms, own_head, swap, tokenwise, trainers
@@ -296,5 +296,6 @@ class _Patcher:
             stock = swap.stock_class(module)
             computes = shapes_of(module) or any(map(is_linear, module.children()))
             library = stock.__module__.startswith(("torch.", "peft.", "popcorn.")) or is_linear(module)
+            library = library or isinstance(module, Embedding)
             if computes and not library and module not in self._recognised:
                 self.report.unrecognised.setdefault(stock.__name__, []).append(name)

@@ -44,6 +44,7 @@ def observe(call: Callable[[], Any], leaves: Sequence[Tensor]) -> list[Tensor] |
     """The tensors that it returns, then the gradient of each of `leaves`. None if it raises."""
     try:
         with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(1)
             results = [each for each in tree_leaves(call()) if isinstance(each, Tensor)]
             smooth = [each for each in results if each.requires_grad]
             upstream = [torch.randn(each.shape, dtype=each.dtype) for each in smooth]
