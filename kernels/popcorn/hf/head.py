@@ -47,6 +47,9 @@ def causal_forward(
     routed = own_forward(stock, "lm_head", None, False, False, labelled) if fused else None
 
     def forward(self: Any, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
+        # A model around this one stands in for the head.
+        if not isinstance(self.lm_head, torch.nn.Module):
+            return original(self, *args, **kwargs)
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         if (request := getattr(self, REQUEST, None)) is not None:
             if (answer := request(self, given)) is not None:

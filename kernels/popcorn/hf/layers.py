@@ -21,14 +21,15 @@ def layers_of(base: Any) -> Any:
 
 @functools.cache
 def _attends(kind: Any) -> bool:
-    forward = inspect.unwrap(getattr(kind, "_popcorn_base", kind).forward)
-    return FUNCTIONS in getattr(getattr(forward, "__code__", None), "co_names", ()) or "Attention" in kind.__name__
+    forwards = (inspect.unwrap(vars(each)["forward"]) for each in kind.__mro__ if "forward" in vars(each))
+    return any(FUNCTIONS in forward.__code__.co_names for forward in forwards if inspect.isfunction(forward))
 
 
 def attentions_in(layer: Any) -> list[Any]:
-    """Through any wrapper around the layer or around them."""
-    children = (unwrapped(child) for child in unwrapped(layer)._modules.values() if child is not None)
-    return [child for child in children if _attends(type(child))]
+    """Through any wrapper. Whatever someone has put in an attention's place counts as one."""
+    children = {name: unwrapped(child) for name, child in unwrapped(layer)._modules.items() if child is not None}
+    foreign = "self_attn" in children and not type(children["self_attn"]).__module__.startswith("transformers")
+    return [child for name, child in children.items() if _attends(type(child)) or (foreign and name == "self_attn")]
 
 
 def layouts_of(base: Any) -> tuple[str, ...]:

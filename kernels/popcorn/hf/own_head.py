@@ -36,7 +36,8 @@ def own_forward(stock: Any, path: str, base: str | None, varlen: bool, unpad: bo
         if skip_logits and not possible:
             raise ArgumentError("skip_logits=True needs labels, the stock loss function and no logits_to_keep")
         wanted = (self.training and getattr(self, REQUEST, None) is None) if skip_logits is None else skip_logits
-        if not (possible and wanted) or torch.compiler.is_compiling():
+        # A model around this one may already stand in for the head.
+        if not (possible and wanted) or torch.compiler.is_compiling() or steps[0] in vars(self):
             return original(self, *args, **kwargs)
         *between, head = (self.get_submodule(".".join(steps[: at + 1])) for at in range(len(steps)))
         route = head_route(head)

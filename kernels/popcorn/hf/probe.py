@@ -40,6 +40,13 @@ def rows(*shape: int) -> Tensor:
     return (sizes * torch.randn(len(MAGNITUDES), *shape, dtype=torch.float64)).requires_grad_()
 
 
+def tensor(result: Any) -> Tensor:
+    """`observe` would see no difference between a tensor and a tuple around it."""
+    if not isinstance(result, Tensor):
+        raise TypeError(f"expected a tensor, got {type(result).__name__}")
+    return result
+
+
 def observe(call: Callable[[], Any], leaves: Sequence[Tensor]) -> list[Tensor] | None:
     """The tensors that it returns, then the gradient of each of `leaves`. None if it raises."""
     try:

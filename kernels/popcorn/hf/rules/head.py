@@ -63,7 +63,7 @@ def _try(small: Miniature, path: str, bases: dict[str, Any]) -> HeadForm | str |
     copy.get_submodule(path).weight.data *= _LOUDER
     ids, real, labels = small.batch(7, 6, -5)
     given = {"input_ids": ids, "attention_mask": real, "labels": labels, "num_items_in_batch": 11, "return_dict": True}
-    outputs = []
+    given["use_cache"], outputs = False, []
 
     def loss() -> Any:
         outputs.append(copy(**given))

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from popcorn.hf.norms import NormForm, fused_norm_name, layer_forward
-from popcorn.hf.probe import agree, rows
+from popcorn.hf.probe import agree, rows, tensor
 from popcorn.hf.replica import Replicator, settings_of, shapes_of, unwrapped
 from popcorn.hf.rules import norm
 from popcorn.hf.swap import stock_class
@@ -52,5 +52,5 @@ def form_of(layer: Any) -> tuple[bool, bool, type[Any], NormForm] | str | None:
         "other": "other"
     }
     ours, leaves = layer_forward(stock, *variant), [x, *copy.parameters()]
-    same = agree(lambda: ours(copy, x, **given), lambda: stock.forward(copy, x, **given), leaves)
+    same = agree(lambda: ours(copy, x, **given), lambda: tensor(stock.forward(copy, x, **given)), leaves)
     return variant if same and attention.calls[:1] == attention.calls[1:] else _ANOTHER_WAY

@@ -37,7 +37,7 @@ class _Experts(nn.Module):
 
     def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
         chosen, weights = sorted((*routing, *named.values()), key=torch.is_floating_point)
-        return hidden_states.sin() * (weights * chosen.cos()).sum(-1, keepdim=True)
+        return hidden_states.sin() * (weights * chosen.cos()).sum(-1).view(*hidden_states.shape[:-1], 1)
 
 
 def _setting(name: str, value: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from popcorn.hf.mlp import GATES, MlpForm, mlp_forward
-from popcorn.hf.probe import alike, observe, rows
+from popcorn.hf.probe import alike, observe, rows, tensor
 from popcorn.hf.replica import is_linear, replica, settings_of, unwrapped
 from popcorn.hf.swap import stock_class
 
@@ -22,7 +22,7 @@ def form_of(module: Any) -> tuple[str, MlpForm] | str | None:
     copy, x = replica(module), rows(2, linears[forms[0].gate].in_features)
 
     def seen(forward: Any, training: bool) -> Any:
-        return observe(lambda: forward(copy.train(training), x), [x])
+        return observe(lambda: tensor(forward(copy.train(training), x)), [x])
 
     truths = {training: seen(stock.forward, training) for training in (True, False)}
     for form, gate in itertools.product(forms, GATES):

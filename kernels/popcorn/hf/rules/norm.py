@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from popcorn.hf.norms import NormForm, norm_forward
-from popcorn.hf.probe import alike, observe, rows
+from popcorn.hf.probe import alike, observe, rows, tensor
 from popcorn.hf.replica import replica, settings_of, shapes_of
 from popcorn.hf.swap import stock_class
 
@@ -38,7 +38,7 @@ def form_of(module: Any) -> NormForm | str | None:
 
 
 def _seen(forward: Any, norm: Any, call: list[torch.Tensor]) -> list[torch.Tensor] | None:
-    return observe(lambda: forward(norm, *call), [*call, *norm.parameters()])
+    return observe(lambda: tensor(forward(norm, *call)), [*call, *norm.parameters()])
 
 
 def _candidates(norm: Any, stock: Any, gated: bool, width: int) -> Iterator[NormForm]:
