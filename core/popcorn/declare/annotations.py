@@ -37,6 +37,8 @@ def declare(
     reads_tables: bool = False,
     added: Sequence[str] = (),
     likely_mistake: Callable[[Arguments], str | None] | None = None,
+    added_dims: Mapping[str, str] | None = None,
+    without_added: Callable[..., tuple[Any, ...]] | None = None,
 ) -> OpSpec:
     name = name or reference.__name__
     if not (name.isidentifier() and name.isascii()):
@@ -69,7 +71,10 @@ def declare(
     dims = tuple(dict.fromkeys([*(axis.name for axis in axes if not axis.formula), *sized_by]))
     if free := sorted(set(sized_by) - {option.name for option in scalars if isinstance(option.role, Choice)}):
         raise DeclarationError(f"{name}: {free[0]!r} is in sized_by, so it must be an option with a Choice of values")
-    if unknown := sorted(set(widths or ()) - set(dims)):
+    added_dims = added_dims or {}
+    if added_dims and without_added is None:
+        raise DeclarationError(f"{name}: added_dims needs without_added, for implementations that came before them")
+    if unknown := sorted({*(widths or ()), *added_dims, *added_dims.values()} - set(dims)):
         raise DeclarationError(f"{name} has no dimension {unknown[0]!r}")
     for axis in axes:
         if missing := sorted(axis.needs() - set(dims)):
@@ -101,6 +106,8 @@ def declare(
         reads_tables=reads_tables,
         added=tuple(added),
         likely_mistake=likely_mistake,
+        added_dims=added_dims,
+        without_added=without_added,
         optional_returns=tuple(at for at, members in enumerate(results) if type(None) in members),
     )
     return replace(spec, tensors=tuple(_with_domain(spec, param) for param in tensors))

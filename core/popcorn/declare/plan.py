@@ -163,7 +163,7 @@ def far_cases(spec: OpSpec, like: Case, device_type: str, changes: Dims | None =
     # A GPU has compiled its kernels for these already.
     known = checks.get("long") or checks.get("aligned") or {}
     width = CHECK_SHAPES["far"][1] if gpu else CPU_FAR_WIDTH
-    full = spec.fixed_dims({**_fixed_dims(spec, width), **known})
+    full = spec.fixed_dims({**_fixed_dims(spec, width), **spec.with_added_dims(known)})
     thin = {name: min(size, width if name in spec.widths else 2) for name, size in full.items()}
     preferred = (full, thin) if gpu and known else (thin, full)
     most = GPU_ELEMENTS["float32"] if gpu else 4 * CPU_ELEMENTS
@@ -283,7 +283,7 @@ def _fixed_dims(spec: OpSpec, width: int) -> Dims:
     fixed = {name: 3 + 2 * place for place, name in enumerate(spec.dims) if name not in spec.lengths}
     for place, name in enumerate(name for name in spec.widths if name in fixed):
         fixed[name] = width if place == 0 else 16 + 8 * place + width % 2
-    return fixed
+    return spec.with_added_dims({name: size for name, size in fixed.items() if name not in spec.added_dims})
 
 
 def dims_for(spec: OpSpec, tokens: int, fixed: Dims) -> dict[str, int]:
@@ -293,7 +293,7 @@ def dims_for(spec: OpSpec, tokens: int, fixed: Dims) -> dict[str, int]:
         lengths = dict.fromkeys(spec.lengths, 1) | dict.fromkeys(spec.lengths[-1:], tokens)
         if len(spec.lengths) > 1 and tokens % 3 == 0:
             lengths |= {spec.lengths[0]: 3, spec.lengths[-1]: tokens // 3}
-    return _in_order(spec.dims, {**_fixed_dims(spec, 64), **lengths, **fixed})
+    return _in_order(spec.dims, {**_fixed_dims(spec, 64), **lengths, **spec.with_added_dims(fixed)})
 
 
 def _in_order(names: Iterable[str], sizes: Dims) -> dict[str, int]:

@@ -111,6 +111,8 @@ class OpSpec:
     The results at the positions in `optional_returns` are None in some calls.
     `reads_tables` marks an op with small inputs that a model computes in its forward, and that many elements share.
     `added` names the last parameters, which came in a later release, so that an implementation may lack them.
+    `added_dims` maps each dim that came in a later release to the one that it had to equal, which is its default.
+    `without_added` takes a call's arguments, and returns those of an equal call that uses neither of these additions.
     `likely_mistake` looks at a call's shapes and options, and returns a warning if it is legal but probably not meant.
     """
 
@@ -136,6 +138,8 @@ class OpSpec:
     reads_tables: bool = False
     added: tuple[str, ...] = ()
     likely_mistake: Callable[[Arguments], str | None] | None = None
+    added_dims: Mapping[str, str] = field(default_factory=dict)
+    without_added: Callable[..., tuple[Any, ...]] | None = None
     positional: tuple[str, ...] = field(init=False)
     keyword_only: tuple[str, ...] = field(init=False)
     # Boundaries that may be int32 or int64. The judge tries both, so one pass covers both.
@@ -173,6 +177,9 @@ class OpSpec:
     def fitted(self, dims: Dims) -> dict[str, int]:
         changes = self.sizes.fit(dims) if self.sizes.fit else {}
         return {name: changes.get(name, size) for name, size in dims.items()}
+
+    def with_added_dims(self, dims: Dims) -> dict[str, int]:
+        return {added: dims[former] for added, former in self.added_dims.items() if former in dims} | dict(dims)
 
     def present(self, case: Case) -> list[TensorParam]:
         return [param for param in self.tensors if param.name in case.dtypes]

@@ -16,11 +16,14 @@ def parameters_left_out(spec: OpSpec, function: Callable[..., Any]) -> tuple[str
     except (TypeError, ValueError):
         return ()
     if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in own.values()):
-        return ()
+        # It may hand its arguments on to something that has no place for them, and a rewritten call is right anyway.
+        return spec.added if spec.without_added and own.keys().isdisjoint(spec.added) else ()
     return spec.added[max(0, len(own) - len(spec.positional) + len(spec.added)) :]
 
 
 def limits_for(spec: OpSpec, left_out: Sequence[str]) -> list[Limit]:
+    if spec.without_added:
+        return []
     defaults = {option.name: option.default for option in spec.options}
     return [option_is(name, defaults[name]) if name in defaults else absent(name) for name in left_out]
 
@@ -28,6 +31,9 @@ def limits_for(spec: OpSpec, left_out: Sequence[str]) -> list[Limit]:
 def leaving_out(spec: OpSpec, function: Callable[..., Any], left_out: Sequence[str]) -> Callable[..., Any]:
     if not left_out:
         return function
+    if rewritten := spec.without_added:
+        defaults = [spec.signature.parameters[name].default for name in spec.added[: -len(left_out)]]
+        return lambda *arguments: function(*rewritten(*arguments), *defaults)
     kept, defaults = len(spec.positional) - len(left_out), [spec.signature.parameters[n].default for n in left_out]
 
     def call(*arguments: Any) -> Any:

@@ -127,6 +127,7 @@ def _known(what: str, names: Collection[str], known: Collection[str]) -> None:
 
 def _dims(spec: OpSpec, fields: dict[str, Any], usual: Case) -> dict[str, int]:
     given = {_shown(spec, name): _whole(size) for name, size in _object(fields, "dims").items()}
+    given = spec.with_added_dims(given)
     for name in spec.sized_by:
         if given.setdefault(name, usual.options[name]) != usual.options[name]:
             raise ValueError(f'{name} is an option: give it under "options"')

@@ -19,7 +19,7 @@ from fla.ops.retention import chunk_retention
 from fla.ops.rwkv6 import chunk_rwkv6
 from fla.ops.rwkv7 import chunk_rwkv7
 from fla.ops.simple_gla import chunk_simple_gla
-from popcorn.backends.fla.recurrent_call import call, call_gated, call_linear_attn, float_state
+from popcorn.backends.fla.recurrent_call import call, call_delta, call_gated, call_linear_attn, float_state
 from popcorn.kernels._adapting import dense, first_order, library_call
 from popcorn.kernels.linear_attention.lightning_attn import check_layer
 
@@ -95,8 +95,20 @@ def linear_attn(q: Tensor, k: Tensor, v: Tensor, *shared: Any) -> Any:
 
 
 @library_call
-def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *shared: Any) -> Any:
-    return call(chunk_gated_delta_rule, (q, k, v, g, beta), *shared)
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    softmax_scale: float | None,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    cu_seqlens: Tensor | None,
+    normalize_qk: bool,
+) -> Any:
+    shared = softmax_scale, initial_state, output_final_state, cu_seqlens
+    return call_delta(chunk_gated_delta_rule, (q, k, v, g, beta), *shared, normalize_qk=normalize_qk)
 
 
 @library_call

@@ -53,6 +53,21 @@ def call(
     return (first_order(output), state) if output_final_state else first_order(output)
 
 
+def call_delta(
+    kernel: Kernel,
+    tensors: tuple[Tensor, ...],
+    softmax_scale: float | None,
+    *shared: Any,
+    normalize_qk: bool,
+    **options: Any,
+) -> Any:
+    """`call` puts a scale that is not positive into the queries, whose norm would then keep only its sign."""
+    q, *others = tensors
+    if normalize_qk and softmax_scale is not None and softmax_scale < 0:
+        q, softmax_scale = -q, -softmax_scale
+    return call(kernel, (q, *others), softmax_scale, *shared, use_qk_l2norm_in_kernel=normalize_qk, **options)
+
+
 def call_gated(
     kernel: Kernel, tensors: tuple[Tensor, ...], *shared: Any, gate: int, reads_first: bool = False, **options: Any
 ) -> Any:
