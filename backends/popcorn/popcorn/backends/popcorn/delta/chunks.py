@@ -42,7 +42,7 @@ def _token_tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     rows, columns = tl.arange(0, CHUNK)[:, None], column + tl.arange(0, BLOCK)[None, :]
     inside = rows < count
-    if tl.constexpr(WIDTH) % BLOCK:
+    if WIDTH % BLOCK:
         inside &= columns < WIDTH
     return first_ptr + (rows * stride.to(tl.int32) + columns), inside
 
@@ -58,9 +58,9 @@ def read_tokens(
 
 @triton.jit
 def write_tokens(
-    first_ptr: tl.tensor, stride: tl.tensor, count: tl.tensor, column: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr
+    first_ptr: tl.tensor, stride: tl.tensor, count: tl.tensor, column: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    pointers, inside = _token_tile(first_ptr, stride, count, column, WIDTH, tile.shape[1])
+    pointers, inside = _token_tile(first_ptr, stride, count, column, WIDTH, BLOCK)
     tl.store(pointers, tile, inside)
 
 

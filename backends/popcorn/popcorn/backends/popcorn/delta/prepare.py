@@ -82,8 +82,8 @@ def prepare_chunks(
 ) -> None:
     """`spans` gets each slot's batch, first token and count of tokens."""
     place = tl.program_id(0).to(tl.int64)
-    slot, head = place // value_heads, place % value_heads
-    batch, start, row, length, _ = _locate(edges_ptr, slot.to(tl.int32), sequences, seq, seq, CHUNK, False)
+    slot, head = tl.program_id(0) // value_heads.to(tl.int32), tl.program_id(0) % value_heads.to(tl.int32)
+    batch, start, row, length, _ = _locate(edges_ptr, slot, sequences, seq, seq, CHUNK, False)
     first, count = start + row, tl.minimum(length - row, CHUNK).to(tl.int32)
     if head == 0:
         tl.store(spans_ptr + 3 * slot, batch)
@@ -95,8 +95,8 @@ def prepare_chunks(
     tokens = tl.arange(0, CHUNK)
     gates_at = (batch * seq + first + tokens) * value_heads + head
     g, beta = read(g_ptr + gates_at, tokens < count), read(beta_ptr + gates_at, tokens < count)
-    q_ptr += (batch * q_batch + first * q_token + head // group * q_head) * UNIT
-    k_ptr += (batch * k_batch + first * k_token + head // group * k_head) * UNIT
+    q_ptr += (batch * q_batch + first * q_token + head // group.to(tl.int32) * q_head) * UNIT
+    k_ptr += (batch * k_batch + first * k_token + head // group.to(tl.int32) * k_head) * UNIT
     q = read_tokens(q_ptr, q_token * UNIT, count, 0, KEY_DIM, KEYS)
     k = read_tokens(k_ptr, k_token * UNIT, count, 0, KEY_DIM, KEYS)
 

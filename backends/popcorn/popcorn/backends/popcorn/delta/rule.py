@@ -8,7 +8,7 @@ from torch import Tensor
 from popcorn import KERNELS
 from popcorn.backends.popcorn.delta import tiles
 from popcorn.backends.popcorn.delta.chunks import CHUNK, FACTORS
-from popcorn.backends.popcorn.delta.gradients import chunk_gradients
+from popcorn.backends.popcorn.delta.gradients import key_gradient, query_gradient
 from popcorn.backends.popcorn.delta.prepare import prepare_chunks
 from popcorn.backends.popcorn.delta.scans import scan_forward, scan_reverse
 from popcorn.backends.popcorn.delta.step import step_once
@@ -104,15 +104,19 @@ class _Chunks:
 
         states, errors = self._by_feature(self._keys), self._by_feature(_CHUNK)
         self._scan(scan_forward, self._tiles.replay, v, initial, False, None, states, errors)
-        del self._matrices
         dq, dk = q.new_empty(q.shape), k.new_empty(k.shape)
         dg, dbeta = (v.new_empty(v.shape[:3], dtype=torch.float32) for _ in range(2))
-        (seq, _, group), heads, tile = self._sizes, q.shape[2], self._tiles.gradients
-        chunk_gradients.launch(
-            self._slots * heads, tile.warps,
-            q, k, dout, dv, self._spans, self._factors, errors, states, dstates, dq, dk, dg, dbeta,
-            *self._strides[:6], seq, heads, group, int(normalize), scale, *self._constants, tile.values, tile.stages,
-        )  # fmt: skip
+        shared = q, k, dv, self._spans, self._factors, errors, states, *self._matrices, dg, dbeta
+        (seq, _, group), heads, (*_, queries, keys) = self._sizes, q.shape[2], self._tiles
+        for member in range(group):
+            sizes = *self._strides[:6], seq, heads, group, member, int(normalize)
+            query_gradient.launch(
+                self._slots * heads, queries.warps, *shared, dout, dq,
+                *sizes, scale, *self._constants, queries.values, queries.stages,
+            )  # fmt: skip
+            key_gradient.launch(
+                self._slots * heads, keys.warps, *shared, dstates, dk, *sizes, *self._constants, keys.values, keys.stages
+            )
         return dq, dk, dv, dg, dbeta, dinitial
 
 

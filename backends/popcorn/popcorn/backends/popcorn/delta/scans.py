@@ -33,6 +33,11 @@ def _owned(value_heads: tl.tensor, VALUE_DIM: tl.constexpr, VALUES: tl.constexpr
 
 
 @triton.jit
+def _factor(factors_ptr: tl.tensor, place: tl.tensor, ROW: tl.constexpr) -> tl.tensor:
+    return tl.load(factor_at(factors_ptr, place, ROW))[None, :]
+
+
+@triton.jit
 def _state_tile(
     state: tl.tensor,
     column: tl.tensor,
@@ -95,24 +100,23 @@ def scan_forward(
         k = read_tokens(k_ptr + first * k_token * UNIT, k_token * UNIT, count, 0, KEY_DIM, KEYS)
         v = read_tokens(v_ptr + first * v_token * UNIT, v_token * UNIT, count, column, VALUE_DIM, VALUES)
         inverse = tl.load(rows_at(inverse_ptr, place * CHUNK, CHUNK, CHUNK))
-        k_reads = tl.load(factor_at(factors_ptr, place, K_READS))[None, :]
-        k_writes = tl.load(factor_at(factors_ptr, place, K_WRITES))[None, :]
-        decay = tl.exp2(whole_log_decay(factors_ptr, place))
 
         before = narrowed(state, k_ptr)
-        missing = tl.trans(v).to(tl.float32) - dot(before, tl.trans(k), None) * k_reads
-        errors = dot(narrowed(missing, k_ptr), tl.trans(inverse), None)
+        known = dot(before, tl.trans(k), None) * _factor(factors_ptr, place, K_READS)
+        # Only what goes straight into a product is loaded ahead, so `v` has one of its own.
+        errors = dot(narrowed(-known, k_ptr), tl.trans(inverse), dot(tl.trans(v), tl.trans(inverse), None))
         if out_ptr is None:
             tl.store(rows_at(states_ptr, place * PADDED + column, VALUES, KEYS), before)
             tl.store(rows_at(errors_ptr, place * PADDED + column, VALUES, CHUNK), narrowed(errors, k_ptr))
         else:
             q = read_tokens(q_ptr + first * q_token * UNIT, q_token * UNIT, count, 0, KEY_DIM, KEYS)
             scores = tl.load(rows_at(scores_ptr, place * CHUNK, CHUNK, CHUNK))
-            out = dot(before, tl.trans(q), None) * tl.load(factor_at(factors_ptr, place, Q_READS))[None, :]
+            out = dot(before, tl.trans(q), None) * _factor(factors_ptr, place, Q_READS)
             out = narrowed(dot(narrowed(errors, k_ptr), tl.trans(scores), out), k_ptr)
             out_at = ((batch * seq + first) * value_heads + head) * VALUE_DIM
-            write_tokens(out_ptr + out_at, value_heads * VALUE_DIM, count, column, tl.trans(out), VALUE_DIM)
-        state = dot(narrowed(errors * k_writes, k_ptr), k, state * decay)
+            write_tokens(out_ptr + out_at, value_heads * VALUE_DIM, count, column, tl.trans(out), VALUE_DIM, VALUES)
+        state *= tl.exp2(whole_log_decay(factors_ptr, place))
+        state = dot(narrowed(errors * _factor(factors_ptr, place, K_WRITES), k_ptr), k, state)
     tl.store(final_ptr + state_at, state, inside & (has_final != 0))
 
 
@@ -166,16 +170,13 @@ def scan_reverse(
         dout = tl.trans(read_tokens(dout_ptr + out_at, value_heads * VALUE_DIM, count, column, VALUE_DIM, VALUES))
         inverse = tl.load(rows_at(inverse_ptr, place * CHUNK, CHUNK, CHUNK))
         scores = tl.load(rows_at(scores_ptr, place * CHUNK, CHUNK, CHUNK))
-        q_reads = tl.load(factor_at(factors_ptr, place, Q_READS))[None, :]
-        k_reads = tl.load(factor_at(factors_ptr, place, K_READS))[None, :]
-        k_writes = tl.load(factor_at(factors_ptr, place, K_WRITES))[None, :]
-        decay = tl.exp2(whole_log_decay(factors_ptr, place))
 
         after = narrowed(dstate, k_ptr)
         tl.store(rows_at(dstates_ptr, place * PADDED + column, VALUES, KEYS), after)
-        derrors = dot(dout, scores, dot(after, tl.trans(k), None) * k_writes)
+        derrors = dot(dout, scores, dot(after, tl.trans(k), None) * _factor(factors_ptr, place, K_WRITES))
         dv = dot(narrowed(derrors, k_ptr), inverse, None)
-        write_tokens(dv_ptr + out_at, value_heads * VALUE_DIM, count, column, tl.trans(narrowed(dv, k_ptr)), VALUE_DIM)
-        dstate = dot(narrowed(dout.to(tl.float32) * q_reads, k_ptr), q, dstate * decay)
-        dstate = dot(narrowed(-dv * k_reads, k_ptr), k, dstate)
+        write_tokens(dv_ptr + out_at, value_heads * VALUE_DIM, count, column, tl.trans(narrowed(dv, k_ptr)), VALUE_DIM, VALUES)
+        dstate *= tl.exp2(whole_log_decay(factors_ptr, place))
+        dstate = dot(narrowed(-dv * _factor(factors_ptr, place, K_READS), k_ptr), k, dstate)
+        dstate = dot(narrowed(dout.to(tl.float32) * _factor(factors_ptr, place, Q_READS), k_ptr), q, dstate)
     tl.store(dinitial_ptr + state_at, dstate, inside & (has_dinitial != 0))

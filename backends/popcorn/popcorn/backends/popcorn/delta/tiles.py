@@ -15,7 +15,8 @@ class Tiles(NamedTuple):
     forward: Tile
     replay: Tile
     reverse: Tile
-    gradients: Tile
+    queries: Tile
+    keys: Tile
 
 
 PREPARE_WARPS = 4
@@ -24,7 +25,7 @@ STEP = Tile(32, 4, 1)
 VALUE_UNIT = 64
 # By the keys' width, rounded up. Hopper's matrix instructions take 64 rows, so no narrower tile is used.
 TILES = {
-    64: Tiles(Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 1)),
-    128: Tiles(Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 1)),
-    256: Tiles(Tile(64, 8, 2), Tile(64, 8, 2), Tile(64, 8, 2), Tile(32, 8, 1)),
+    64: Tiles(Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 1), Tile(32, 4, 2)),
+    128: Tiles(Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 1), Tile(32, 4, 2)),
+    256: Tiles(Tile(64, 8, 2), Tile(64, 8, 2), Tile(64, 8, 2), Tile(32, 8, 1), Tile(32, 8, 1)),
 }
