@@ -19,6 +19,7 @@ from popcorn.kernels.linear_attention._stateful import scale_for
 _CHUNK: int = CHUNK.value
 # Offsets within a chunk have 32 bits.
 _LONGEST_TOKEN_STRIDE = 2**24
+_LARGEST_HALF_GRADIENT = 64
 
 
 class _Options(NamedTuple):
@@ -135,7 +136,12 @@ class _GatedDeltaRule(torch.autograd.Function):
         q, k, v, g, beta, initial, edges = ctx.saved_tensors
         dout = v.new_zeros(v.shape) if dout is None else dense(dout)
         chunks = _Chunks(q, k, v, g, beta, edges, ctx.options)
-        return *chunks.backward(initial, dout, dfinal, ctx.needs_input_grad), None, None
+        if dfinal is None or v.dtype != torch.float16:
+            return *chunks.backward(initial, dout, dfinal, ctx.needs_input_grad), None, None
+        # The state's gradient comes in float32, and must fit float16 to be multiplied.
+        excess = (dfinal.abs().amax() / _LARGEST_HALF_GRADIENT).clamp(min=1).log2().ceil().exp2()
+        shrunk = chunks.backward(initial, (dout.float() / excess).half(), dfinal / excess, ctx.needs_input_grad)
+        return *(each if each is None else each.float() * excess for each in shrunk), None, None
 
 
 def _step(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor | None, options: _Options) -> Any:
