@@ -21,6 +21,8 @@ deterministic = torch._C._get_deterministic_algorithms
 functorch_active = torch._C._are_functorch_transforms_active
 jit_tracing = torch._C._is_tracing
 profiler_running = _autograd._profiler_enabled
+# The node whose backward this thread is in, or None.
+running_node = torch._C._current_autograd_node
 spin_gpu = torch.cuda._sleep
 # Takes `ignore_is_tracing`, and gives the innermost pack and unpack hooks. Before 2.8, torch cannot say.
 SHOWS_SAVING_HOOKS = hasattr(_autograd, "_top_saved_tensors_default_hooks")

@@ -78,7 +78,7 @@ class Manifest:
     `splits` names a mapping from each of its ops to a `Split`. Without it, a compiled backward reruns the forward.
     `on_request` names a module whose import is slow or patches other libraries. Until something else has imported it,
     the backend runs only where it is named, or under POPCORN_<NAME>=1.
-    `autotuned` names a package whose Triton kernels search for their tiles, which `fill --untuned` skips.
+    `autotuned` names a package whose Triton kernels search for their tiles, which calls through Popcorn skip.
     """
 
     name: str

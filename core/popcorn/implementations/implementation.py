@@ -19,7 +19,7 @@ from popcorn.errors import BackendUnavailableError, DeclarationError
 from popcorn.evidence.fingerprints.fingerprint import Fingerprint, of_adapter, of_function
 from popcorn.evidence.record import REFERENCE
 from popcorn.evidence.store import switched_on
-from popcorn.implementations import backends
+from popcorn.implementations import backends, untuned
 from popcorn.implementations.backends import Refusal
 from popcorn.implementations.later_parameters import leaving_out, limits_for, parameters_left_out
 from popcorn.measure.trial import as_outputs, with_gaps
@@ -161,9 +161,15 @@ class Adapted(Implementation):
         splits = self._splits.replace(":", ".") if self.has_split else None
         return of_adapter(self._spec.name, self.name, f"{self._module}.{self._attribute}", splits, self._plug_in)
 
+    @functools.cached_property
+    def _untuned_package(self) -> str | None:
+        """Read once, so that its records say what `load` gave."""
+        return None if switched_on(untuned.SWITCH) else self.manifest.autotuned
+
     @property
     def library(self) -> str:
-        return backends.library_version(self.manifest.distributions) or ""
+        version = backends.library_version(self.manifest.distributions) or ""
+        return untuned.labelled(version) if version and self._untuned_package else version
 
     def accepts_library(self, version: str) -> bool:
         return version == self.library or backends.supports(self.manifest.versions, version)
@@ -179,9 +185,10 @@ class Adapted(Implementation):
                 reason = f"{self.name} fails to import ({type(error).__name__}: {error}): {self.manifest.install}"
                 raise BackendUnavailableError(reason) from error
             if self.compiles_reference:
-                self._loaded = _built_from(entry, self._spec)
+                entry = _built_from(entry, self._spec)
             else:
-                self._loaded = leaving_out(self._spec, entry, parameters_left_out(self._spec, entry))
+                entry = leaving_out(self._spec, entry, parameters_left_out(self._spec, entry))
+            self._loaded = untuned.without_search(self._untuned_package, entry) if self._untuned_package else entry
         return self._loaded
 
     def load_split(self) -> Split | None:

@@ -9,7 +9,7 @@ def add_plan_arguments(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--backend", action="append", default=[], metavar="B", help="only B, beside the reference")
     sub.add_argument("--workload", type=path, metavar="FILE", help="exactly the cases in FILE, which a trace wrote")
     sub.add_argument("--limit", type=count, metavar="N", help="only each op's N most useful cases")
-    about = "skip FLA's search for the best tiles, which is most of its compiling; the records say so"
+    about = "skip FLA's search for the best tiles even under POPCORN_AUTOTUNE=1; the records say so"
     sub.add_argument("--untuned", action="store_true", help=about)
     about = "worker processes for each device (default: one a core, at most 16)"
     sub.add_argument("--workers", type=count, metavar="N", help=about)
