@@ -2,7 +2,7 @@
 
     python tests/benchmarks/delta_rule.py --out results/delta_rule.json
 
-FLA is called directly, and searches for its tiles first, which takes minutes. On Hopper its backward needs Triton 3.7.1.
+FLA is called directly, and searches for its tiles first, which takes minutes.
 """
 
 import argparse
@@ -18,7 +18,6 @@ import torch
 import torch.nn.functional as F
 
 from popcorn import KERNELS
-from popcorn.backends.fla import gated_backward_miscompiles
 from popcorn.checks.untuned import skip_search
 
 WIDTH = 128
@@ -95,8 +94,8 @@ def compared(shape, with_fla):
     row = dict(zip(("batch", "tokens", "heads", "value_heads", "packed"), shape, strict=True))
     row["popcorn"], ours = measured(popcorn_rule, tensors, options, trains)
     if with_fla:
-        row["fla"], theirs = measured(fla_rule, tensors, options, trains and not gated_backward_miscompiles())
-        gaps = ((a.float() - b.float()).norm() / b.float().norm() for a, b in zip(ours, theirs, strict=False))
+        row["fla"], theirs = measured(fla_rule, tensors, options, trains)
+        gaps = ((a.float() - b.float()).norm() / b.float().norm() for a, b in zip(ours, theirs, strict=True))
         row["largest_relative_difference"] = round(max(map(float, gaps)), 5)
     return row
 

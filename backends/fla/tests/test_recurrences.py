@@ -38,6 +38,7 @@ def late_gather(triton_device, monkeypatch):
 def case_for(name, backend, batch=1, seq=None, **changes):
     seq = seq or (5 if backend == FUSED else 67)
     dims = {"batch": batch, "seq": seq, "heads": 1 + (name in BY_HEAD), "boundaries": 3}
+    dims["value_heads"] = dims["heads"]
     # A GPU's chunked backward reads out of bounds at narrower heads.
     key_dim, value_dim = (64, 32) if torch.cuda.is_available() else (16, 12)
     dims |= {"key_dim": key_dim, "value_dim": value_dim, "hidden": 24, "channels": 24}
@@ -118,6 +119,25 @@ def test_only_an_idle_gate_has_no_gradient(name, gate, changes, idle, triton_dev
     results = KERNELS[name](**given | {gate: given[gate].requires_grad_()}, backend="fla")
     sum(result.square().sum() for result in results).backward()
     assert [token for token in range(6) if not given[gate].grad[0, token].any()] == idle
+
+
+@pytest.mark.parametrize("backend", ["fla", FUSED])
+def test_grouped_value_heads_with_the_norm_inside_and_a_negative_scale(backend, triton_device):
+    case = case_for("gated_delta_rule", backend, seq=3, normalize_qk=True, softmax_scale=-0.5)
+    assert_passes("gated_delta_rule", backend, case._replace(dims=case.dims | {"value_heads": 2}), triton_device)
+
+
+def test_only_a_direct_call_is_handed_to_another_installed_library(triton_device, monkeypatch):
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla.ops.gated_delta_rule.backends.flash_qla import FlashQLABackend
+
+    monkeypatch.setattr(FlashQLABackend, "is_available", lambda backend: True)
+    monkeypatch.setattr(FlashQLABackend, "verify", lambda *given, **named: (True, None))
+    monkeypatch.setattr(FlashQLABackend, "chunk_gated_delta_rule", lambda *given, **named: "handed on")
+    case = case_for("gated_delta_rule", "fla", seq=2)._replace(grad=())
+    assert_passes("gated_delta_rule", "fla", case, triton_device)
+    given = draw(KERNELS["gated_delta_rule"].spec, case, triton_device)
+    assert chunk_gated_delta_rule(*(given[name] for name in ("q", "k", "v", "g", "beta"))) == "handed on"
 
 
 def test_second_order_gradients_are_refused(triton_device):

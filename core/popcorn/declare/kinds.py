@@ -47,7 +47,7 @@ class Kind(NamedTuple):
 
     def case(self, spec: OpSpec, dims: Dims) -> Case | None:
         """A case of this kind, with free numbers at their usual values. None if the op as now declared has none."""
-        present = [param for param in spec.tensors if param.name in self.dtypes]
+        present, dims = [param for param in spec.tensors if param.name in self.dtypes], spec.with_added_dims(dims)
         needed = {name for param in present for axis in param.pattern for name in axis.needs()}
         known = all(isinstance(vars(torch).get(dtype), torch.dtype) for dtype in self.dtypes.values())
         if not known or len(present) != len(self.dtypes) or {*needed, *spec.sized_by} != dims.keys():

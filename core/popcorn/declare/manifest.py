@@ -79,6 +79,7 @@ class Manifest:
     `on_request` names a module whose import is slow or patches other libraries. Until something else has imported it,
     the backend runs only where it is named, or under POPCORN_<NAME>=1.
     `autotuned` names a package whose Triton kernels search for their tiles, which calls through Popcorn skip.
+    `before_untuned` names a function that is called first, to rule out what else the package may choose by itself.
     """
 
     name: str
@@ -96,3 +97,4 @@ class Manifest:
     splits: str | None = None
     on_request: str | None = None
     autotuned: str | None = None
+    before_untuned: str | None = None

@@ -179,7 +179,10 @@ class OpSpec:
         return {name: changes.get(name, size) for name, size in dims.items()}
 
     def with_added_dims(self, dims: Dims) -> dict[str, int]:
-        return {added: dims[former] for added, former in self.added_dims.items() if former in dims} | dict(dims)
+        """With each that it lacks at its default, and then in the order of a call's dims."""
+        lacking = {new: dims[old] for new, old in self.added_dims.items() if old in dims and new not in dims}
+        every = {**dims, **lacking}
+        return {name: every[name] for name in self.dims if name in every} | every if lacking else every
 
     def present(self, case: Case) -> list[TensorParam]:
         return [param for param in self.tensors if param.name in case.dtypes]

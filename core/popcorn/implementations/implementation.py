@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import pkgutil
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -150,7 +151,7 @@ class Adapted(Implementation):
         self._plug_in = plug_in.package if plug_in else None
         package = self._plug_in or f"{backends.PACKAGE}.{manifest.name}"
         self._module, _, self._attribute = f"{package}.{entry}".partition(":")
-        self._spec = spec
+        self._spec, self._package = spec, package
         self.compiles_reference = entry == manifest.any_op
         self.has_split = manifest.splits is not None and name == manifest.name
         self._splits = f"{package}.{manifest.splits}"
@@ -181,6 +182,8 @@ class Adapted(Implementation):
         if self._loaded is None:
             try:
                 entry = getattr(importlib.import_module(self._module), self._attribute)
+                if self.manifest.before_untuned:
+                    pkgutil.resolve_name(f"{self._package}.{self.manifest.before_untuned}")()
             except Exception as error:
                 reason = f"{self.name} fails to import ({type(error).__name__}: {error}): {self.manifest.install}"
                 raise BackendUnavailableError(reason) from error

@@ -73,7 +73,7 @@ def _settling_copy(tuner: Any) -> Any:
     return twin
 
 
-def _is_untuned(package: str) -> bool:
+def is_untuned(package: str) -> bool:
     if package == _calling.package or package in everywhere:
         return True
     return getattr(running_node(), "popcorn_untuned", None) == package
@@ -87,7 +87,7 @@ def intercept_searches() -> None:
 
     @functools.wraps(search)
     def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _is_untuned((tuner.base_fn.__module__ or "").partition(".")[0]):
+        if not is_untuned((tuner.base_fn.__module__ or "").partition(".")[0]):
             return search(tuner, *args, **kwargs)
         if not hasattr(tuner, "popcorn_twin"):
             tuner.popcorn_twin = _settling_copy(tuner)

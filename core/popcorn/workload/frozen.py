@@ -10,7 +10,7 @@ from popcorn.declare.case import Case
 from popcorn.declare.spec import OpSpec
 from popcorn.errors import DispatchError, FileFormatError, UnvalidatedWarning
 from popcorn.evidence.admission import admit
-from popcorn.evidence.environment import environment_of
+from popcorn.evidence.environment import Environment, environment_of
 from popcorn.evidence.index import Lookup
 from popcorn.evidence.lines import Location, as_line, read_lines, write_lines
 from popcorn.evidence.position import size_of
@@ -18,7 +18,7 @@ from popcorn.evidence.record import REFERENCE
 from popcorn.implementations.backends import own_manifests
 from popcorn.implementations.catalog import definition_of
 from popcorn.implementations.definition import OpDefinition
-from popcorn.implementations.implementation import Implementation
+from popcorn.implementations.implementation import Implementation, PlainTorch
 from popcorn.notices import warn_once
 from popcorn.selection.objective import Criteria, Objective
 from popcorn.workload.items import Item, parse_item
@@ -59,6 +59,12 @@ def _change(definition: OpDefinition, impl: Implementation, frozen: str) -> str 
     if not (definition.code.may_match(reference) and impl.code.may_match(own)):
         return "changed"
     return None if definition.code.matches(reference) and impl.code.matches(own) else "may have changed"
+
+
+def _vouched_for(impl: Implementation, case: Case, place: Environment, evidence_of: Lookup) -> bool:
+    """No release ships records for a CPU. There its plain torch is judged by its tests, and only a failure bars it."""
+    admission = admit(evidence_of(impl.name), case, place)
+    return bool(admission.proof) or (isinstance(impl, PlainTorch) and place.device == "cpu" and not admission.failure)
 
 
 def _family(spec: OpSpec, case: Case, arch: str, criteria: Criteria) -> tuple[Any, ...]:
@@ -106,7 +112,7 @@ class Frozen:
                 message = f"{spec.name}[{impl.name!r}] {change} after {self.path} was written: freeze again"
                 # An upgrade of Popcorn must not strand the file, so a backend of its own runs on its new evidence.
                 upgraded = definition.built_in and impl.backend in own_manifests()
-                if change == "changed" and not (upgraded and admit(evidence_of(impl.name), case, place).proof):
+                if change == "changed" and not (upgraded and _vouched_for(impl, case, place, evidence_of)):
                     raise DispatchError(message)
                 warn_once(UnvalidatedWarning, message, topic=f"changed since {self.path}")
             return impl

@@ -9,6 +9,7 @@ import torch
 from popcorn import Op
 from popcorn.bench import agenda
 from popcorn.checks.tasks import Job
+from popcorn.declare.kinds import read_kind
 from popcorn.declare.plan import Planned, plan
 from popcorn.errors import DeclarationError
 from popcorn.evidence.cache import summarise
@@ -18,8 +19,12 @@ from popcorn.evidence.store import Store
 from popcorn.workload.items import option_values
 
 
-def _key(record: Record) -> tuple[Any, ...]:
-    return record.environment.arch, record.impl, record.kind, *record.case.dims.items()
+def _key(op: Op, record: Record) -> tuple[Any, ...]:
+    """A record from before the op gained a dim has the key of one that is made of its case now."""
+    kind, dims = record.kind, op.spec.with_added_dims(record.case.dims)
+    if dims != record.case.dims and (case := read_kind(kind).case(op.spec, dims)):
+        kind = op.spec.kind(case)
+    return record.environment.arch, record.impl, kind, *dims.items()
 
 
 def outstanding(op: Op, records: Sequence[Record]) -> list[Record]:
@@ -28,7 +33,7 @@ def outstanding(op: Op, records: Sequence[Record]) -> list[Record]:
     fresh: dict[tuple[Any, ...], list[Record]] = defaultdict(list)
     stale: list[Record] = []
     for record in records:
-        (stale if definition.staleness(record) else fresh[_key(record)]).append(record)
+        (stale if definition.staleness(record) else fresh[_key(op, record)]).append(record)
     return [
         record
         for record in stale
@@ -36,7 +41,7 @@ def outstanding(op: Op, records: Sequence[Record]) -> list[Record]:
         and not any(
             entry.settles(record.thorough, record.timing is not None)
             and (entry.status in ("pass", *FAILURES) or record.status not in FAILURES)
-            for entry in summarise(fresh[_key(record)])
+            for entry in summarise(fresh[_key(op, record)])
         )
     ]
 
@@ -47,7 +52,7 @@ def pruned(op: Op, records: Sequence[Record]) -> list[Record]:
 
     def stands(failure: Record) -> bool:
         later = (each for each in passes if each.created_ns > failure.created_ns and each.thorough >= failure.thorough)
-        return all(_key(each) != _key(failure) for each in later)
+        return all(_key(op, each) != _key(op, failure) for each in later)
 
     failures = [record for record in outstanding(op, records) if record.status in FAILURES and stands(record)]
     return [*(record for record in records if not op.definition.staleness(record)), *failures]
@@ -64,9 +69,10 @@ def jobs(
         by_case = defaultdict(list)
         for record in outstanding(op, [record for store in stores for record in store.records(op.name)]):
             if record.environment.arch == arch and record.impl in impls:
-                by_case[_key(record)].append(record)
+                by_case[_key(op, record)].append(record)
         for key, runs in by_case.items():
-            case = runs[-1].case._replace(options=option_values(op.spec, _with_new_options(op, runs[-1])))
+            options = option_values(op.spec, _with_new_options(op, runs[-1]))
+            case = runs[-1].case._replace(dims=op.spec.with_added_dims(runs[-1].case.dims), options=options)
             # A case that failed never reached its timing.
             timed = any(run.timing or (run.status != "pass" and key[2:] in timed_by_plan) for run in runs)
             planned = Planned(case, 0, any(run.thorough for run in runs), timed)

@@ -239,4 +239,5 @@ MANIFEST = Manifest(
     interpretable=True,
     slow_to_compile=True,
     autotuned="fla",
+    before_untuned="own_kernels:keep_to_own_kernels",
 )
