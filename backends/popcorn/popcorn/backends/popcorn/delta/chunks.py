@@ -38,7 +38,12 @@ def sequence_span(edges_ptr: tl.tensor, sequence: tl.tensor, seq: tl.tensor) -> 
 
 @triton.jit
 def _token_tile(
-    first_ptr: tl.tensor, stride: tl.tensor, count: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    first_ptr: tl.tensor,
+    stride: tl.tensor,
+    count: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     rows, columns = tl.arange(0, CHUNK)[:, None], column + tl.arange(0, BLOCK)[None, :]
     inside = rows < count
@@ -49,7 +54,12 @@ def _token_tile(
 
 @triton.jit
 def read_tokens(
-    first_ptr: tl.tensor, stride: tl.tensor, count: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    first_ptr: tl.tensor,
+    stride: tl.tensor,
+    count: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """[CHUNK, BLOCK] of one head, with zeros past `count` tokens and past its width."""
     pointers, inside = _token_tile(first_ptr, stride, count, column, WIDTH, BLOCK)
@@ -58,7 +68,13 @@ def read_tokens(
 
 @triton.jit
 def write_tokens(
-    first_ptr: tl.tensor, stride: tl.tensor, count: tl.tensor, column: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    first_ptr: tl.tensor,
+    stride: tl.tensor,
+    count: tl.tensor,
+    column: tl.tensor,
+    tile: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     pointers, inside = _token_tile(first_ptr, stride, count, column, WIDTH, BLOCK)
     tl.store(pointers, tile, inside)

@@ -53,7 +53,9 @@ def _add_through_norm(
     own = narrowed((gradient - x * along[:, None]) * norm[:, None], first_ptr)
     if member > 0:
         earlier = read_tokens(first_ptr, stride, count, 0, WIDTH, BLOCK)
-        write_tokens(first_ptr, stride, count, 0, narrowed(own.to(tl.float32) + earlier.to(tl.float32), first_ptr), WIDTH, BLOCK)
+        write_tokens(
+            first_ptr, stride, count, 0, narrowed(own.to(tl.float32) + earlier.to(tl.float32), first_ptr), WIDTH, BLOCK
+        )
     else:
         write_tokens(first_ptr, stride, count, 0, own, WIDTH, BLOCK)
 
@@ -98,7 +100,11 @@ def query_gradient(
     if count <= 0:
         return
     token, value_heads, head = batch * seq + first, heads * group, key_head * group + member
-    place, out_at, out_stride = slot * value_heads + head, (token * value_heads + head) * VALUE_DIM, value_heads * VALUE_DIM
+    place, out_at, out_stride = (
+        slot * value_heads + head,
+        (token * value_heads + head) * VALUE_DIM,
+        value_heads * VALUE_DIM,
+    )
     q_ptr += (batch * q_batch + first * q_token + key_head * q_head) * UNIT
     k_ptr += (batch * k_batch + first * k_token + key_head * k_head) * UNIT
     tokens = tl.arange(0, CHUNK)
@@ -176,7 +182,11 @@ def key_gradient(
     if count <= 0:
         return
     token, value_heads, head = batch * seq + first, heads * group, key_head * group + member
-    place, out_at, out_stride = slot * value_heads + head, (token * value_heads + head) * VALUE_DIM, value_heads * VALUE_DIM
+    place, out_at, out_stride = (
+        slot * value_heads + head,
+        (token * value_heads + head) * VALUE_DIM,
+        value_heads * VALUE_DIM,
+    )
     q_ptr += (batch * q_batch + first * q_token + key_head * q_head) * UNIT
     k_ptr += (batch * k_batch + first * k_token + key_head * k_head) * UNIT
 

@@ -116,7 +116,15 @@ class _Chunks:
                 *sizes, scale, *self._constants, queries.values, queries.stages,
             )  # fmt: skip
             key_gradient.launch(
-                self._slots * heads, keys.warps, *shared, dstates, dk, *sizes, *self._constants, keys.values, keys.stages
+                self._slots * heads,
+                keys.warps,
+                *shared,
+                dstates,
+                dk,
+                *sizes,
+                *self._constants,
+                keys.values,
+                keys.stages,
             )
         return dq, dk, dv, dg, dbeta, dinitial
 

@@ -175,7 +175,9 @@ def scan_reverse(
         tl.store(rows_at(dstates_ptr, place * PADDED + column, VALUES, KEYS), after)
         derrors = dot(dout, scores, dot(after, tl.trans(k), None) * _factor(factors_ptr, place, K_WRITES))
         dv = dot(narrowed(derrors, k_ptr), inverse, None)
-        write_tokens(dv_ptr + out_at, value_heads * VALUE_DIM, count, column, tl.trans(narrowed(dv, k_ptr)), VALUE_DIM, VALUES)
+        write_tokens(
+            dv_ptr + out_at, value_heads * VALUE_DIM, count, column, tl.trans(narrowed(dv, k_ptr)), VALUE_DIM, VALUES
+        )
         dstate *= tl.exp2(whole_log_decay(factors_ptr, place))
         dstate = dot(narrowed(-dv * _factor(factors_ptr, place, K_READS), k_ptr), k, dstate)
         dstate = dot(narrowed(dout.to(tl.float32) * _factor(factors_ptr, place, Q_READS), k_ptr), q, dstate)

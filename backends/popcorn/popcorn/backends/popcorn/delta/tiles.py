@@ -23,9 +23,9 @@ PREPARE_WARPS = 4
 STEP = Tile(32, 4, 1)
 # A multiple of every tile's `values`, to which the buffers between kernels are padded.
 VALUE_UNIT = 64
-# By the keys' width, rounded up. Hopper's matrix instructions take 64 rows, so no narrower tile is used.
+# By the keys' width, rounded up. With one stage, each fits 99 KiB of shared memory.
 TILES = {
     64: Tiles(Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 1), Tile(32, 4, 2)),
     128: Tiles(Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 1), Tile(32, 4, 2)),
-    256: Tiles(Tile(64, 8, 2), Tile(64, 8, 2), Tile(64, 8, 2), Tile(32, 8, 1), Tile(32, 8, 1)),
+    256: Tiles(Tile(64, 8, 2), Tile(64, 8, 2), Tile(16, 4, 2), Tile(32, 8, 1), Tile(32, 8, 1)),
 }
