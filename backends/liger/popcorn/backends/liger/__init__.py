@@ -8,6 +8,7 @@ from popcorn.declare.manifest import (
     Caution,
     Limit,
     Manifest,
+    absent,
     at_most,
     frozen,
     multiple_of,
@@ -60,6 +61,15 @@ _NEIGHBORHOOD = (
         "needs under 2^31 scores", lambda case: case.dims["batch"] * case.dims["heads"] * case.dims["seq"] ** 2 < 2**31
     ),
 )
+_PLAIN_EXPERTS = (
+    absent("gate_up_bias"),
+    absent("down_bias"),
+    option_is("gate", "swiglu"),
+    option_is("interleaved", False),
+    option_is("alpha", 1.0),
+    option_is("up_offset", 0.0),
+    option_is("limit", None),
+)
 
 MANIFEST = Manifest(
     name="liger",
@@ -99,6 +109,7 @@ MANIFEST = Manifest(
         ),
         Adapter("multi_token_attention", "attention:multi_token_attention", _MULTI_TOKEN),
         Adapter("neighborhood_attn", "attention:neighborhood_attn", _NEIGHBORHOOD),
+        Adapter("experts", "mixture:experts", _PLAIN_EXPERTS),
         Adapter("embedding", "experimental:embedding", (_SHORT_SUMS,)),
         Adapter("int8_int2_matmul", "experimental:int8_int2_matmul", (multiple_of("inner", 128),)),
     ),

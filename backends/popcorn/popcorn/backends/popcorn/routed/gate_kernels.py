@@ -91,11 +91,10 @@ def write_hidden(
 
 @triton.jit
 def write_gradients(
-    of_hidden: tl.tensor,
+    hidden_ptr: tl.tensor,
     projected_ptr: tl.tensor,
     shares_ptr: tl.tensor,
     of_projected_ptr: tl.tensor,
-    hidden_ptr: tl.tensor,
     partial_ptr: tl.tensor,
     row: tl.tensor,
     own: tl.tensor,
@@ -104,11 +103,12 @@ def write_gradients(
     curve: tl.tensor,
     CLAMPED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    HALF: tl.constexpr,
 ) -> None:
-    """`of_hidden` lacks the row's share. Also rebuilds the hidden features, and sums a part of that share's."""
-    HALF: tl.constexpr = of_hidden.shape[1]
+    """`hidden` comes with the hidden features' gradient, less the row's share, and leaves with the features."""
     feature = block * HALF + tl.arange(0, HALF)[None, :]
     mask = own & (feature < features)
+    of_hidden = read(hidden_ptr + row * features + feature, mask)
     if INTERLEAVED:
         column = block * 2 * HALF + tl.arange(0, 2 * HALF)[None, :]
         place, paired = row * 2 * features + column, own & (column < 2 * features)
@@ -119,11 +119,11 @@ def write_gradients(
         gate, up = read(projected_ptr + place, mask), read(projected_ptr + place + features, mask)
     activated, shifted, slope = _factors(gate, up, curve, CLAMPED)
     share, hidden = tl.load(shares_ptr + row, own, 0.0), activated * shifted
-    if partial_ptr is not None:
-        parts = (features + HALF - 1) // HALF
-        tl.store(partial_ptr + row * parts + block, tl.sum(of_hidden * hidden, 1)[:, None], own)
-    if hidden_ptr is not None:
-        write(hidden_ptr + row * features + feature, hidden * share, mask)
+    parts = (features + HALF - 1) // HALF
+    tl.store(partial_ptr + row * parts + block, tl.sum(of_hidden * hidden, 1)[:, None], own)
+    # A thread may overwrite what another has to read.
+    tl.debug_barrier()
+    write(hidden_ptr + row * features + feature, hidden * share, mask)
     of_hidden *= share
     of_gate, of_up = of_hidden * shifted * slope, of_hidden * activated
     if CLAMPED:
@@ -178,7 +178,7 @@ def forward(
 
 @Kernel
 def backward(
-    of_hidden_ptr: tl.tensor,
+    hidden_ptr: tl.tensor,
     projected_ptr: tl.tensor,
     shares_ptr: tl.tensor,
     edges_ptr: tl.tensor,
@@ -196,15 +196,10 @@ def backward(
     HEIGHT: tl.constexpr,
     HALF: tl.constexpr,
 ) -> None:
-    """The hidden features take the place of their gradient."""
     across = (features + HALF - 1) // HALF
     row = (tl.program_id(0) // across).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     block, own = tl.program_id(0) % across, row < tl.load(edges_ptr + experts)
-    feature = block * HALF + tl.arange(0, HALF)[None, :]
-    of_hidden = read(of_hidden_ptr + row * features + feature, own & (feature < features))
-    # A thread may overwrite what another has to read.
-    tl.debug_barrier()
     write_gradients(
-        of_hidden, projected_ptr, shares_ptr, of_projected_ptr, of_hidden_ptr, partial_ptr,
-        row, own, block, features, (linear, cubic, offset, before, after), CLAMPED, INTERLEAVED,
+        hidden_ptr, projected_ptr, shares_ptr, of_projected_ptr, partial_ptr, row, own, block,
+        features, (linear, cubic, offset, before, after), CLAMPED, INTERLEAVED, HALF,
     )  # fmt: skip

@@ -145,6 +145,7 @@ def ungated(
     CLAMPED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    SLICE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
@@ -159,10 +160,15 @@ def ungated(
             upstream_ptr, _source(tokens_ptr, row, own), own, weight_ptr + expert * features * depth,
             column, column < features, depth, features, TRANSPOSED, STEP, STAGES,
         )  # fmt: skip
-        write_gradients(
-            narrowed(total, projected_ptr).to(tl.float32), projected_ptr, shares_ptr, of_projected_ptr, hidden_ptr,
-            partial_ptr, row, own, block, features, (linear, cubic, offset, before, after), CLAMPED, INTERLEAVED,
-        )  # fmt: skip
+        # The gate's gradient for a whole tile would spill its registers, so it comes back from the cache in slices.
+        write(hidden_ptr + row * features + column, total, own & (column < features))
+        tl.debug_barrier()
+        for at in steps(first, tl.minimum(end, first + HEIGHT), SLICE, num_stages=3):
+            some = (at + tl.arange(0, SLICE)[:, None]).to(tl.int64)
+            write_gradients(
+                hidden_ptr, projected_ptr, shares_ptr, of_projected_ptr, partial_ptr, some, some < end, block,
+                features, (linear, cubic, offset, before, after), CLAMPED, INTERLEAVED, WIDTH,
+            )  # fmt: skip
 
 
 @Kernel

@@ -62,7 +62,7 @@ class TritonProducts:
         product_kernels.ungated.launch(
             self._programs(features, tile), tile.warps,
             upstream, routing.tokens, weight, projected, routing.row_shares, routing.table, *found,
-            depth, features, *self.gate, not weight.is_contiguous(), *tile[:3], tile.stages,
+            depth, features, *self.gate, not weight.is_contiguous(), tiles.SLICE, *tile[:3], tile.stages,
         )  # fmt: skip
         return found
 

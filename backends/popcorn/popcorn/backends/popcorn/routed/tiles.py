@@ -26,7 +26,7 @@ class Tiles(NamedTuple):
     outer: Tile
 
 
-ROOMY = Tiles(Tile(128, 256, 64, 8, 4), Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 3), Tile(128, 256, 64, 8, 4))
+ROOMY = Tiles(Tile(128, 256, 64, 8, 4), Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 4, 5))
 IN_LITTLE_ROOM = Tiles(*[Tile(128, 128, 32, 8, 4)] * 4)
 # Decoding only streams the weights, which takes many programs.
 FEW_ROWS = Tiles(*[Tile(16, 64, 128, 4, 4)] * 4)
@@ -36,6 +36,8 @@ MODEST = Tiles(*[Tile(64, 64, 32, 8, 2)] * 4)
 if INTERPRETED.value:
     ROOMY = FEW_ROWS = MODEST = Tiles(*[Tile(32, 128, 128, 4, 1)] * 4)
 
+# How many of a tile's rows go back through the gate at a time.
+SLICE = 16
 # The kernels around the products: a program's height, width and warps.
 SORTING = (1, 4096, 16)
 SPREADING = (8, 256, 4)
