@@ -91,10 +91,11 @@ def write_hidden(
 
 @triton.jit
 def write_gradients(
-    hidden_ptr: tl.tensor,
+    of_hidden_ptr: tl.tensor,
     projected_ptr: tl.tensor,
     shares_ptr: tl.tensor,
     of_projected_ptr: tl.tensor,
+    hidden_ptr: tl.tensor,
     partial_ptr: tl.tensor,
     row: tl.tensor,
     own: tl.tensor,
@@ -105,10 +106,10 @@ def write_gradients(
     INTERLEAVED: tl.constexpr,
     HALF: tl.constexpr,
 ) -> None:
-    """`hidden` comes with the hidden features' gradient, less the row's share, and leaves with the features."""
+    """`of_hidden` lacks the row's share. Also rebuilds the hidden features, and sums a part of that share's."""
     feature = block * HALF + tl.arange(0, HALF)[None, :]
     mask = own & (feature < features)
-    of_hidden = read(hidden_ptr + row * features + feature, mask)
+    of_hidden = read(of_hidden_ptr + row * features + feature, mask)
     if INTERLEAVED:
         column = block * 2 * HALF + tl.arange(0, 2 * HALF)[None, :]
         place, paired = row * 2 * features + column, own & (column < 2 * features)
@@ -121,8 +122,6 @@ def write_gradients(
     share, hidden = tl.load(shares_ptr + row, own, 0.0), activated * shifted
     parts = (features + HALF - 1) // HALF
     tl.store(partial_ptr + row * parts + block, tl.sum(of_hidden * hidden, 1)[:, None], own)
-    # A thread may overwrite what another has to read.
-    tl.debug_barrier()
     write(hidden_ptr + row * features + feature, hidden * share, mask)
     of_hidden *= share
     of_gate, of_up = of_hidden * shifted * slope, of_hidden * activated
@@ -178,11 +177,12 @@ def forward(
 
 @Kernel
 def backward(
-    hidden_ptr: tl.tensor,
+    of_hidden_ptr: tl.tensor,
     projected_ptr: tl.tensor,
     shares_ptr: tl.tensor,
     edges_ptr: tl.tensor,
     of_projected_ptr: tl.tensor,
+    hidden_ptr: tl.tensor,
     partial_ptr: tl.tensor,
     experts: tl.int64,
     features: int,
@@ -200,6 +200,6 @@ def backward(
     row = (tl.program_id(0) // across).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     block, own = tl.program_id(0) % across, row < tl.load(edges_ptr + experts)
     write_gradients(
-        hidden_ptr, projected_ptr, shares_ptr, of_projected_ptr, partial_ptr, row, own, block,
+        of_hidden_ptr, projected_ptr, shares_ptr, of_projected_ptr, hidden_ptr, partial_ptr, row, own, block,
         features, (linear, cubic, offset, before, after), CLAMPED, INTERLEAVED, HALF,
     )  # fmt: skip

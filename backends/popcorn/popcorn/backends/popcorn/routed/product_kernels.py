@@ -132,6 +132,7 @@ def ungated(
     projected_ptr: tl.tensor,
     shares_ptr: tl.tensor,
     table_ptr: tl.tensor,
+    of_hidden_ptr: tl.tensor,
     of_projected_ptr: tl.tensor,
     hidden_ptr: tl.tensor,
     partial_ptr: tl.tensor,
@@ -161,13 +162,13 @@ def ungated(
             column, column < features, depth, features, TRANSPOSED, STEP, STAGES,
         )  # fmt: skip
         # The gate's gradient for a whole tile would spill its registers, so it comes back from the cache in slices.
-        write(hidden_ptr + row * features + column, total, own & (column < features))
+        write(of_hidden_ptr + row * features + column, total, own & (column < features))
         tl.debug_barrier()
         for at in steps(first, tl.minimum(end, first + HEIGHT), SLICE, num_stages=3):
             some = (at + tl.arange(0, SLICE)[:, None]).to(tl.int64)
             write_gradients(
-                hidden_ptr, projected_ptr, shares_ptr, of_projected_ptr, partial_ptr, some, some < end, block,
-                features, (linear, cubic, offset, before, after), CLAMPED, INTERLEAVED, WIDTH,
+                of_hidden_ptr, projected_ptr, shares_ptr, of_projected_ptr, hidden_ptr, partial_ptr, some, some < end,
+                block, features, (linear, cubic, offset, before, after), CLAMPED, INTERLEAVED, WIDTH,
             )  # fmt: skip
 
 

@@ -61,7 +61,8 @@ class TritonProducts:
         found = Ungated(torch.empty_like(projected), projected.new_empty(count, features), partial)
         product_kernels.ungated.launch(
             self._programs(features, tile), tile.warps,
-            upstream, routing.tokens, weight, projected, routing.row_shares, routing.table, *found,
+            upstream, routing.tokens, weight, projected, routing.row_shares, routing.table,
+            torch.empty_like(found.hidden), *found,
             depth, features, *self.gate, not weight.is_contiguous(), tiles.SLICE, *tile[:3], tile.stages,
         )  # fmt: skip
         return found
@@ -108,12 +109,13 @@ class TorchProducts:
         return grouped_mm(rows, weight.mT, self.ends)
 
     def ungated(self, upstream: Tensor, weight: Tensor, projected: Tensor) -> Ungated:
-        routing, hidden, (height, block, warps) = self.routing, self.times(upstream, weight), tiles.GATING
-        count, features = hidden.shape
-        found = Ungated(torch.empty_like(projected), hidden, routing.shares.new_empty(count, -(-features // block)))
+        routing, of_hidden, (height, block, warps) = self.routing, self.times(upstream, weight), tiles.GATING
+        count, features = of_hidden.shape
+        partial = routing.shares.new_empty(count, -(-features // block))
+        found = Ungated(torch.empty_like(projected), torch.empty_like(of_hidden), partial)
         gate_kernels.backward.launch(
-            -(-count // height) * found.partial.shape[1], warps,
-            hidden, projected, routing.row_shares, routing.edges, found.of_projected, found.partial,
+            -(-count // height) * partial.shape[1], warps,
+            of_hidden, projected, routing.row_shares, routing.edges, *found,
             routing.experts, features, *self.gate, height, block,
         )  # fmt: skip
         return found
