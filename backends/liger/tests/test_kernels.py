@@ -97,3 +97,17 @@ def test_it_refuses_what_its_kernel_would_get_wrong(name, changes, device):
 def test_an_embedding_of_no_tokens_is_empty(device):
     weight, indices = torch.ones(4, 8, device=device), torch.zeros(2, 0, dtype=torch.long, device=device)
     assert KERNELS["embedding"](weight, indices, backend="liger").shape == (2, 0, 8)
+
+
+def test_experts_ignore_a_choice_of_no_expert_and_leave_ligers_own_search_alone(device):
+    from liger_kernel.ops import fused_moe
+
+    from popcorn.backends.liger import mixture
+
+    case = small_case("experts", {"experts": 2, "top_k": 2, "hidden": 16, "intermediate": 16}, "float32", tokens=3)
+    given = draw(KERNELS["experts"].spec, case, device)
+    given["choices"] = torch.tensor([[1, 0], [2, 1], [-1, 0]], device=device)
+    found = KERNELS["experts"](**given, backend="liger")
+    torch.testing.assert_close(found, KERNELS["experts"].reference(**given), rtol=1e-2, atol=1e-2)
+    pinned = mixture._FUNCTION.forward.__wrapped__.__globals__["_fused_down_proj_kernel"]
+    assert len(pinned.configs) == 1 < len(fused_moe._fused_down_proj_kernel.configs)

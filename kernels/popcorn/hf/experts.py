@@ -1,6 +1,6 @@
 """Recognises a module that holds a mixture's experts in stacked weights, and gives it the `experts` op.
 
-transformers' `ExpertsInterface` is chosen by the config, which other modules and models share, so the forward is swapped.
+transformers' `ExpertsInterface` is chosen by the config, which other models may share, so the forward is swapped.
 """
 
 import inspect
@@ -19,8 +19,11 @@ _PLAIN_TENSORS = (nn.Parameter, Tensor)
 _USUAL_IMPLEMENTATIONS = (None, "auto", "eager", "batched_mm", "grouped_mm")
 
 
-def experts_variant(module: Any) -> tuple[Any, ...] | str | None:
-    """The settings for `experts_forward`, or why it is left alone. None if it holds no experts."""
+def experts_variant(module: Any, seen: dict[Any, Any] | None = None) -> tuple[Any, ...] | str | None:
+    """The settings for `experts_forward`, or why it is left alone. None if it holds no experts.
+
+    Given one `seen` for all of a model's modules, it probes like layers once.
+    """
     # A wrapper may pass attributes on, and reading a parametrised weight computes it.
     members = {**vars(module), **module._buffers, **module._parameters}
     held = {name: value for name, value in members.items() if value is not None}
@@ -32,7 +35,8 @@ def experts_variant(module: Any) -> tuple[Any, ...] | str | None:
         return "its weights are parametrised"
     if "gate_up_proj" not in names:
         return "it has no fused gate and up weight"
-    return _obstacle(module, held) or probed_variant(module, held) or "it computes something other than experts does"
+    found = _obstacle(module, held) or probed_variant(module, held, {} if seen is None else seen)
+    return found or "it computes something other than experts does"
 
 
 def _obstacle(module: Any, held: dict[str, Any]) -> str | None:

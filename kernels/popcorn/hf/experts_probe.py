@@ -19,6 +19,8 @@ BIASES = ("gate_up_proj_bias", "down_proj_bias")
 _HIDDEN, _INTERMEDIATE, _TOP_K = 8, 6, 2
 # With it, `x * sigmoid(alpha * x)` is the quick GELU, which a module may not hold as a number.
 _QUICK_GELU = 1.702
+_MACHINERY = frozenset(vars(torch.nn.Module()))
+_PLAIN = (int, float, str)
 
 
 class _Eager:
@@ -96,13 +98,24 @@ def _gates(held: Mapping[str, Any]) -> Iterator[Gate]:
         yield Gate(name, interleaved, alpha, offset, *clamp)
 
 
-def probed_variant(module: Any, held: Mapping[str, Any]) -> tuple[Any, ...] | None:
+def _likeness(module: Any) -> tuple[Any, ...]:
+    """Equal for the layers of one model that hold the same settings."""
+    own = {name: value for name, value in vars(module).items() if name not in _MACHINERY}
+    settings = [(name, value if isinstance(value, _PLAIN) else id(value)) for name, value in own.items()]
+    return type(module), *settings, *module._parameters, *map(_likeness, module.children())
+
+
+def probed_variant(module: Any, held: Mapping[str, Any], seen: dict[Any, Any]) -> tuple[Any, ...] | None:
     """Whether its weights are transposed, then the op's options. `held` has its attributes and its tensors."""
-    with probing():
-        for transposed in (False, True):
-            sample = _Sample(module, held, transposed)
-            expected = observe(functools.partial(sample.theirs, sample.picks), ())
-            for gate in sample.likely(_gates(held), expected) if expected else ():
-                if sample.confirms(gate):
-                    return transposed, *gate
-    return None
+    key = ("experts", len(held["down_proj"]), *(name in held for name in BIASES), _likeness(module))
+    if key not in seen:
+        with probing():
+            seen[key] = next(_variants(module, held), None)
+    return seen[key]  # type: ignore[no-any-return]
+
+
+def _variants(module: Any, held: Mapping[str, Any]) -> Iterator[tuple[Any, ...]]:
+    for transposed in (False, True):
+        sample = _Sample(module, held, transposed)
+        if expected := observe(functools.partial(sample.theirs, sample.picks), ()):
+            yield from ((transposed, *gate) for gate in sample.likely(_gates(held), expected) if sample.confirms(gate))

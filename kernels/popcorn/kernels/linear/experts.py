@@ -29,6 +29,15 @@ class Choices(Domain):
         return {"one expert takes every choice": torch.ones_like(tensor)}
 
 
+@dataclass(frozen=True)
+class Stacked(Projection):
+    """gpt-oss, which interleaves its gates, also stores each matrix transposed."""
+
+    def draw(self, request: Request) -> Tensor:
+        weight = super().draw(request)
+        return weight.mT.contiguous().mT if request.options["interleaved"] else weight
+
+
 def _some_elsewhere(given: Arguments) -> Arguments:
     """Expert parallelism marks another rank's expert with the number of local ones."""
     choices, experts = given["choices"], len(given["down_weight"])
@@ -57,7 +66,7 @@ _THIN = _dims(5, 3, 80, 144)
     inputs={
         "choices": Choices(),
         "shares": Uniform(0.05, 1.0),
-        **dict.fromkeys(("gate_up_weight", "down_weight"), Projection()),
+        **dict.fromkeys(("gate_up_weight", "down_weight"), Stacked()),
         **dict.fromkeys(("gate_up_bias", "down_bias"), Parameter(mean=0.0)),
     },
     options={

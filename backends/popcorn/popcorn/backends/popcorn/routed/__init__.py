@@ -6,7 +6,7 @@ from popcorn.declare.manifest import Adapter, Limit, multiple_of
 
 def _multiplies_in_bfloat16(case: Case) -> bool:
     dtypes = {case.dtypes[name] for name in ("x", "gate_up_weight", "down_weight")}
-    return {case.autocast} == {"bfloat16"} or (case.autocast is None and dtypes == {"bfloat16"})
+    return case.autocast == "bfloat16" or (case.autocast is None and dtypes == {"bfloat16"})
 
 
 _SMALL_OFFSETS = Limit(
@@ -15,9 +15,10 @@ _SMALL_OFFSETS = Limit(
         max(case.dims["..."] * case.dims["top_k"], 2 * case.dims["hidden"] * case.dims["intermediate"]) < 2**31
     ),
 )
+IN_BFLOAT16 = Limit("multiplies only in bfloat16", _multiplies_in_bfloat16)
 _TORCH_PRODUCT = (
     _SMALL_OFFSETS,
-    Limit("multiplies only in bfloat16", _multiplies_in_bfloat16),
+    IN_BFLOAT16,
     multiple_of("hidden", 8),
     multiple_of("intermediate", 8),
     Limit("needs under 1024 experts", lambda case: case.dims["experts"] < 1024),

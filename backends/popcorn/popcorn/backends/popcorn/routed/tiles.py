@@ -1,6 +1,5 @@
 """The grouped products' tiles."""
 
-import functools
 from typing import NamedTuple
 
 from popcorn.backends.popcorn import configs
@@ -47,7 +46,6 @@ BIAS_SUMS = (128, 64, 8)
 GATING = (8, 256, 4)
 
 
-@functools.cache
 def tiles_for(device: int, regular: bool, few: bool) -> Tiles:
     if not regular:
         return MODEST
