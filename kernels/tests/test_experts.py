@@ -39,7 +39,7 @@ def test_each_token_is_the_sum_of_its_experts_shares(options, join):
         both = gate_up[expert] @ x[token] + gate_up_bias[expert]
         hidden = join(both[::2], both[1::2]) if options.get("interleaved") else join(both[:6], both[6:])
         expected[token] += shares[token, rank] * (down[expert] @ hidden + down_bias[expert])
-    torch.testing.assert_close(experts(*given, **options), expected)
+    torch.testing.assert_close(experts(*given, **options, backend="torch"), expected)
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_float32_weights_under_autocast():
     assert_alike(found, step(stock, batch(1, 5), context), 0.05)
 
 
-@pytest.mark.parametrize("first", ["swap", "peft"])
+@pytest.mark.parametrize("first", ["swap", pytest.param("peft", marks=pytest.mark.slow)])
 def test_adapters_on_the_stacked_weights(first):
     def adapted(model):
         torch.manual_seed(0)
@@ -109,7 +109,7 @@ def mesh(tmp_path):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("first", ["swap", "fsdp"])
+@pytest.mark.parametrize("first", [pytest.param("swap", marks=pytest.mark.slow), "fsdp"])
 def test_fully_sharded(first, mesh):
     model = swapped(build("gpt_oss")) if first == "swap" else build("gpt_oss")
     fully_shard([*model.model.layers], mesh=mesh), fully_shard(model, mesh=mesh)
@@ -118,6 +118,7 @@ def test_fully_sharded(first, mesh):
     assert_alike(whole, step(build("gpt_oss"), batch(1, 5)))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:FSDP is switching")
 @pytest.mark.parametrize("original", [True, False])
 def test_flattened_by_the_first_fsdp(original, mesh):
@@ -194,6 +195,8 @@ class AnyConfig:
     def __getattr__(self, name):
         if "act" in name and "factor" not in name:
             return "gelu_pytorch_tanh" if name == "hidden_activation" else "silu"
+        if name.endswith(("limits", "_list")):
+            return [1.25] * 2
         if "size" in name or "dim" in name:
             return 24
         return 3 if "expert" in name else 1.25
@@ -203,8 +206,8 @@ class AnyConfig:
 def test_every_experts_class_of_transformers_is_matched_or_left_for_a_reason():
     left, given = {}, (torch.randn(4, 16) * 2, torch.tensor([[0, 1], [2, 0], [1, 2], [0, 2]]), torch.rand(4, 2))
     for kind in (kinds := list(every_class())):
-        takes_limit = "swiglu_limit" in inspect.signature(kind).parameters
-        stock = kind(AnyConfig(), **{"swiglu_limit": 1.25} if takes_limit else {})
+        takes = inspect.signature(kind.__init__).parameters
+        stock = kind(AnyConfig(), **{name: 1 for name in ("swiglu_limit", "layer_idx") if name in takes})
         for parameter in stock.parameters():
             nn.init.normal_(parameter, std=0.3)
         if isinstance(variant := experts_variant(stock), str):

@@ -69,6 +69,11 @@ def test_products_follow_autocast(name, device):
     assert_passes(name, "liger", case_of(name, dtype="float32")._replace(autocast="bfloat16"), device)
 
 
+@pytest.mark.slow
+def test_experts_match_the_reference(device):
+    assert_passes("experts", "liger", small_case("experts", {"experts": 3, "hidden": 16, "intermediate": 16}), device)
+
+
 def test_ligers_embedding_stops_counting_a_frequent_token_in_bfloat16(device):
     case = small_case("embedding", {"vocab": 1, "embedding_dim": 64}, tokens=600)
     arguments = draw(KERNELS["embedding"].spec, case, device)
@@ -99,6 +104,7 @@ def test_an_embedding_of_no_tokens_is_empty(device):
     assert KERNELS["embedding"](weight, indices, backend="liger").shape == (2, 0, 8)
 
 
+@pytest.mark.slow
 def test_experts_ignore_a_choice_of_no_expert_and_leave_ligers_own_search_alone(device):
     from liger_kernel.ops import fused_moe
 

@@ -76,6 +76,12 @@ def _is_routed(x: Any, choices: Any, shares: Any) -> bool:
     return plain and choices.shape == shares.shape and choices.shape[:-1] == x.shape[:-1]
 
 
+def _judged(shares: Tensor, x: Tensor) -> Tensor:
+    """The op is checked in bfloat16 throughout, and in every other precision with float32 shares."""
+    uniform = shares.dtype is x.dtype is torch.bfloat16 and not torch.is_autocast_enabled(x.device.type)
+    return shares if uniform else shares.to(torch.promote_types(shares.dtype, torch.float32))
+
+
 def _no_kernel(*arguments: Any) -> None:
     return None
 
@@ -92,11 +98,11 @@ def experts_forward(stock: Any, transposed: bool, *options: Any) -> Forward:
             return None
         weights = (gate_up.mT, down.mT) if transposed else (gate_up, down)
         biases = [getattr(self, name, None) for name in BIASES]
-        y = experts.lean(x, choices.long(), shares.to(torch.float32), *weights, *biases, *options, otherwise=_no_kernel)
+        y = experts.lean(x, choices.long(), _judged(shares, x), *weights, *biases, *options, otherwise=_no_kernel)
         return None if y is None else y.to(x.dtype)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = [*args, *(kwargs.get(name) for name in names[len(args) :])]
+        given: list[Any] = [*args, *(kwargs.get(name) for name in names[len(args) :])]
         y = by_kernel(self, *given) if len(args) + len(kwargs) == len(given) == 3 else None
         return stock.forward(self, *args, **kwargs) if y is None else y
 

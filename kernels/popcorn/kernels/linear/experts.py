@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Float32, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from popcorn import Domain, Parameter, Projection, Sizes, Switch, Uniform, Use, register_kernel
@@ -57,7 +57,17 @@ def _empty_results(given: Arguments) -> Tensor:
     return x.new_empty(x.shape, dtype=common_dtype(x, given["gate_up_weight"], given["down_weight"]))
 
 
-_GPT_OSS = {"gate_up_bias": True, "down_bias": True, "interleaved": True, "alpha": 1.702, "up_offset": 1.0}
+_SHIFTED = {"alpha": 1.702, "up_offset": 1.0, "limit": 1.5}
+_GPT_OSS = _SHIFTED | {"gate_up_bias": True, "down_bias": True, "interleaved": True}
+# Gemma 4, DeepSeek V4, Step 3.7 and MiniMax M3.
+_OTHER_GATES: list[Mapping[str, Any]] = [
+    {"gate": "geglu"},
+    {"limit": 1.5},
+    {"limit": 1.5, "limit_after": True},
+    _SHIFTED,
+]
+# Many routers leave them in float32.
+_SHARES = ("shares",)
 _THIN = _dims(5, 3, 80, 144)
 
 
@@ -89,13 +99,10 @@ _THIN = _dims(5, 3, 80, 144)
         scratch=("...", "top_k", "hidden"),
         uses=[
             # Kimi K2 has more experts than a byte counts.
-            Use({}, mixed_at=("aligned",), far={"...": 1100, "experts": 384, "top_k": 8}),
-            Use(_GPT_OSS | {"limit": 1.5}, tokens=(1, 1024), mixed_at=("aligned",)),
-            # Gemma 4, DeepSeek V4, Step 3.7 and MiniMax M3.
-            Use({"gate": "geglu"}),
-            Use({"limit": 1.5}),
-            Use({"limit": 1.5, "limit_after": True}),
-            Use({"limit": 1.5, "alpha": 1.702, "up_offset": 1.0}),
+            Use({}, _SHARES, (1, 1024), mixed_at=("aligned",), far={"...": 1100, "experts": 384, "top_k": 8}),
+            Use(_GPT_OSS, tokens=(1, 1024)),
+            Use(_GPT_OSS, _SHARES, mixed_at=("aligned",)),
+            *(Use(gate, wide) for gate in _OTHER_GATES for wide in ((), _SHARES)),
         ],
     ),
     widths=("hidden", "intermediate"),
@@ -105,7 +112,7 @@ _THIN = _dims(5, 3, 80, 144)
 def experts(
     x: Float[Tensor, "... hidden"],
     choices: Int[Tensor, "... top_k"],
-    shares: Float32[Tensor, "... top_k"],
+    shares: Float[Tensor, "... top_k"],
     gate_up_weight: Float[Tensor, "experts 2*intermediate hidden"],
     down_weight: Float[Tensor, "experts hidden intermediate"],
     gate_up_bias: Float[Tensor, "experts 2*intermediate"] | None = None,
@@ -138,7 +145,7 @@ def experts(
     hidden = join.apply(widened(torch.cat(projected))).to(dtype).split(sizes[:-1])
     results = torch.cat([*_each_linear(hidden, down_weight, down_bias), torch.zeros_like(strays)])
     by_choice = results[order.argsort()].view(*choices.shape, x.shape[-1])
-    return (by_choice * shares[..., None]).sum(-2).to(dtype)
+    return (by_choice * widened(shares)[..., None]).sum(-2).to(dtype)
 
 
 def _each_linear(rows: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> list[Tensor]:

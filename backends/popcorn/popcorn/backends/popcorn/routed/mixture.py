@@ -37,7 +37,7 @@ class Inputs(NamedTuple):
         return tiles.tiles_for(self.x.get_device(), dtype.itemsize == 2 and not (hidden | intermediate) % 16, few)
 
     def routing(self, height: int) -> Routing:
-        return Routing.of(_flat(self.choices), _flat(self.shares), self.down_weight.shape[0], height)
+        return Routing.of(_flat(self.choices), _flat(self.shares.float()), self.down_weight.shape[0], height)
 
 
 def _flat(tensor: Tensor) -> Tensor:

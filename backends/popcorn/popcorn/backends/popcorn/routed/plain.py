@@ -54,7 +54,7 @@ def experts(
         hidden = Gate(*options).apply(projected.masked_fill(strays, 0).float()).bfloat16().masked_fill(strays, 0)
         results = _linear(hidden, down_weight, down_bias, ends, membership).masked_fill(strays, 0)
         by_choice = _Permuted.apply(results, places, order).view(*choices.shape, hidden_width)
-        return (by_choice * shares[..., None]).sum(-2).bfloat16()  # type: ignore[no-any-return]
+        return (by_choice * shares.float()[..., None]).sum(-2).bfloat16()  # type: ignore[no-any-return]
 
 
 class _Permuted(torch.autograd.Function):
