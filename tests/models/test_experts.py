@@ -102,6 +102,31 @@ def test_adapters_on_the_stacked_weights(first):
     assert_alike(kernel_step(model), expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointed(reentrant):
+    model = swapped(build("qwen3_moe"))
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_alike(kernel_step(model), step(build("qwen3_moe"), batch(1, 5)))
+
+
+@pytest.mark.slow
+def test_compiled_in_one_graph():
+    stock = build("gpt_oss").model.layers[0].mlp
+    x, compiled = (
+        torch.randn(1, 5, 32),
+        torch.compile(swapped(copy.deepcopy(stock)), fullgraph=True, backend="aot_eager"),
+    )
+    with experts["popcorn"]:
+        found = compiled(x)[0]
+    for each in (found, expected := stock(x)[0]):
+        each.square().sum().backward()
+    assert_alike(
+        {"y": found, "of weight": compiled.experts.gate_up_proj.grad},
+        {"y": expected, "of weight": stock.experts.gate_up_proj.grad},
+    )
+
+
 @pytest.fixture
 def mesh(tmp_path):
     dist.init_process_group("gloo", f"file://{tmp_path}/meeting", rank=0, world_size=1)

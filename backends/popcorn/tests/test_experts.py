@@ -113,11 +113,12 @@ def test_frozen_weights_skip_their_products(launches, triton_device):
     assert [name for name, _ in launches] == ["gated", "plain", "ungated", "plain"]
 
 
-def test_it_fits_both_sizes_of_shared_memory_and_never_compiles_again(tmp_path):
+@pytest.mark.parametrize("arch", ["86", *(pytest.param(each, marks=pytest.mark.slow) for each in ("80", "90", "100"))])
+def test_it_fits_shared_memory_and_never_compiles_again(arch, tmp_path):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), "experts", "86", "90"]
+    command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), "experts", arch]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     compiled = json.loads(result.stdout)[1]
-    assert len({(each["kernel"], each["arch"]) for each in compiled}) == 16
+    assert len({each["kernel"] for each in compiled}) == 8
     assert {each["tokens"] for each in compiled} == {48}
