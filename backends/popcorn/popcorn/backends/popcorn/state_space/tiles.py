@@ -1,0 +1,35 @@
+"""Launch configurations of the convolution and the scan."""
+
+from typing import NamedTuple
+
+from popcorn.backends.popcorn.configs import Tile
+from popcorn.backends.popcorn.language import INTERPRETED
+
+# A program walks `rows` tokens of `block` channels, and loads `stages` tokens at a time.
+CONVOLUTION_FORWARD = Tile(512, 32, 4, 8)
+CONVOLUTION_BACKWARD = Tile(256, 128, 2, 4)
+if INTERPRETED.value:
+    # It pays by the program and by the token, and not by the channel.
+    CONVOLUTION_FORWARD = CONVOLUTION_BACKWARD = Tile(256, 8, 1, 2)
+
+DECAY_HEADS = 16
+STEP = Tile(16, warps=4)
+
+
+class ScanTiles(NamedTuple):
+    """`block` cuts a head's width in `forward`, and the state's in the rest."""
+
+    chunk: int
+    forward: Tile
+    states: Tile
+    heads: Tile
+    groups: Tile
+
+
+def scan_tiles(head_block: int, state_block: int, bfloat16: bool) -> ScanTiles:
+    if not bfloat16:
+        # Products take float32 operands, which need twice the room.
+        return ScanTiles(32, Tile(32), Tile(32), Tile(32), Tile(32))
+    warps = 4 if head_block <= 64 else 8
+    forward = Tile(64, stages=3) if state_block <= 128 else Tile(32, stages=2)
+    return ScanTiles(64, forward, Tile(64, stages=3), Tile(64, warps=warps, stages=2), Tile(64, warps=4, stages=2))
