@@ -42,7 +42,7 @@ def _filter(
 
 
 @triton.jit
-def _slid(window: tuple[tl.tensor, ...], newest: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _slid(window: tl.tuple, newest: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
     kept = ()
     for tap in tl.static_range(1, WIDTH):
         kept += (window[tap],)
