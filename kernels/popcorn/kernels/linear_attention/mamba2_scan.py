@@ -66,7 +66,7 @@ _USES = (
 
 
 def _in_chunks(state: Tensor, written: Tensor, logs: Tensor, B: Tensor, C: Tensor) -> tuple[Tensor, Tensor]:
-    """Heads come first. Only sums of the decays' logarithms are exponentiated, never differences, which would cancel."""
+    """Heads come first. Only sums of logarithms are exponentiated, never differences, which would cancel."""
     seq, groups = logs.shape[2], B.shape[1]
     size = min(_CHUNK, max(seq, 1))
     chunks = max(-(-seq // size), 1)

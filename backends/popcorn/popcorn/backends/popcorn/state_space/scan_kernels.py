@@ -3,8 +3,8 @@
 The forward walks a sequence with its state in registers, and keeps none. The backward walks it from both ends, for
 each chunk's state and that of its gradient, after which all chunks are independent.
 
-`decays` is [tiles, heads, 2, CHUNK]: the logarithm to base 2 of the decay from a chunk's start to each token, then `dt`,
-which is 0 past a sequence's end. A chunk's state is [STATE_DIM, HEAD_DIM], and a sequence's is the transpose.
+`decays` is [tiles, heads, 2, CHUNK]: the logarithm to base 2 of the decay from a chunk's start to each token, then
+`dt`, which is 0 past a sequence's end. A chunk's state is [STATE_DIM, HEAD_DIM], and a sequence's is the transpose.
 Whether there is an initial or a final state is not compiled in.
 """
 
@@ -42,7 +42,12 @@ def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, like_ptr: tl.tenso
 
 @triton.jit
 def _tokens(
-    first_ptr: tl.tensor, stride: tl.tensor, count: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr
+    first_ptr: tl.tensor,
+    stride: tl.tensor,
+    count: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> tl.tensor:
     """Up to `count` tokens, `stride` units apart."""
     token = tl.arange(0, ROWS)[:, None]

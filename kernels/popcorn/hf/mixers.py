@@ -1,0 +1,156 @@
+"""A mixer's own forward, in which its convolution and its recurrence are ops.
+
+A mixer is a module whose forward reaches one of `STAND_INS`, itself or through other functions of its file.
+"""
+
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from popcorn.hf import mixer_calls as calls
+from popcorn.hf.documents import DOCUMENTS
+from popcorn.hf.mixer_packing import packing_of
+from popcorn.hf.mixer_probes import mixing_obstacle, stands_in_for
+from popcorn.hf.rebind import rebinding_obstacle, rebound
+from popcorn.hf.stand_in import stand_in
+from popcorn.hf.swap import Forward
+from popcorn.hf.wrappers import closure_of, home
+
+STAND_INS: dict[str, type[calls.StandIn]] = {
+    "causal_conv1d_fn": calls.Convolution,
+    "causal_conv1d_update": calls.ConvolutionStep,
+    "torch_chunk_gated_delta_rule": calls.DeltaRule,
+    "torch_recurrent_gated_delta_rule": calls.DeltaRuleSteps,
+    "chunk_kimi_delta_attention": calls.Kimi,
+    "recurrent_kimi_delta_attention": calls.KimiSteps,
+    "mamba2_chunk_scan": calls.Scan,
+    "mamba2_selective_state_update": calls.ScanStep,
+    "mamba2_split_conv1d_scan_combined": calls.Unfused,
+}
+_verdicts: dict[Any, tuple[Any, ...] | str] = {}
+
+
+def _function_in(value: Any) -> Any:
+    """The `kernels` library turns a function into a module."""
+    if isinstance(value, torch.nn.Module) and home(type(value).forward).startswith("kernels."):
+        return closure_of(type(value).forward).get("func")
+    return value
+
+
+def _names(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, types.CodeType)))
+
+
+def _globals_read(function: Any) -> dict[str, Any]:
+    inner = inspect.unwrap(function)
+    if not isinstance(inner, types.FunctionType):
+        return {}
+    return {name: inner.__globals__[name] for name in sorted(_names(inner.__code__)) if name in inner.__globals__}
+
+
+def _helpers(function: Any) -> dict[str, Any]:
+    """The functions of its own file that it calls, less those that have stand-ins."""
+    own = getattr(inspect.unwrap(function), "__globals__", None)
+    found = {name: _function_in(value) for name, value in _globals_read(function).items() if name not in STAND_INS}
+    plain = {name: each for name, each in found.items() if isinstance(each, types.FunctionType)}
+    return {name: each for name, each in plain.items() if getattr(inspect.unwrap(each), "__globals__", 0) is own}
+
+
+def _reached(function: Any, callers: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], str, Any]]:
+    """Each function that has a stand-in: those through which it is called, its name, and itself."""
+    path = (*callers, function)
+    yield from ((path, name, value) for name, value in _globals_read(function).items() if name in STAND_INS)
+    for helper in _helpers(function).values():
+        if helper not in path:
+            yield from _reached(helper, path)
+
+
+class _WithoutIdleCopies:
+    """`torch`, for code that sets its last tokens apart for speculative decoding, even when there are none."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    @staticmethod
+    def tensor_split(tensor: Tensor, at: Any, dim: int = 0) -> tuple[Tensor, ...]:
+        if isinstance(at, list) and at == [tensor.shape[dim]]:
+            return tensor, tensor.narrow(dim, 0, 0)
+        return torch.tensor_split(tensor, at, dim)
+
+    @staticmethod
+    def cat(tensors: Any, dim: int = 0) -> Tensor:
+        return tensors[0].contiguous() if len(tensors) == 1 else torch.cat(tensors, dim)
+
+
+def _with(function: Any, replacements: dict[str, Any], callers: tuple[Any, ...] = ()) -> Forward:
+    path = (*callers, function)
+    helpers = {name: each for name, each in _helpers(function).items() if each not in path and any(_reached(each))}
+    changes: dict[str, Any] = {name: _with(each, replacements, path) for name, each in helpers.items()}
+    if "tensor_split" in _names(inspect.unwrap(function).__code__):
+        changes["torch"] = _WithoutIdleCopies()
+    return rebound(function, **replacements, **changes)
+
+
+def _on_ops(stock: Any, shares_heads: bool, by_reference: bool) -> Forward:
+    reached = {name: value for _, name, value in _reached(stock.forward)}
+    return _with(stock.forward, {name: STAND_INS[name](f, by_reference, shares_heads) for name, f in reached.items()})
+
+
+def _forward(stock: Any, shares_heads: bool, by_reference: bool = False) -> Forward:
+    on_ops = _on_ops(stock, shares_heads, by_reference)
+    methods = [
+        name for name in _names(inspect.unwrap(stock.forward).__code__) if inspect.isfunction(vars(stock).get(name))
+    ]
+
+    def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        documents, edges, ids = kwargs.pop(DOCUMENTS, None), kwargs.get("cu_seq_lens_q"), kwargs.pop("seq_idx", None)
+        if (packing := packing_of(hidden_states, documents, edges, ids)) is not None:
+            kwargs["seq_idx"] = packing
+        if shares_heads and not torch.compiler.is_compiling():
+            self = stand_in(self, {name: getattr(self, name) for name in methods} | {"num_k_heads": self.num_v_heads})
+        return on_ops(self, hidden_states, *args, **kwargs)
+
+    return forward
+
+
+def mixer_forward(stock: Any, ops: tuple[str, ...], shares_heads: bool) -> Forward:
+    """`ops` are those that it reaches. With `shares_heads`, the forward is kept from copying queries and keys for each
+    value head, which the op does not need.
+    """
+    return _forward(stock, shares_heads)
+
+
+def _repeats_heads(module: Any) -> bool:
+    grouped = getattr(module, "num_v_heads", 0) > getattr(module, "num_k_heads", 0) > 0
+    return grouped and "repeat_interleave" in _names(inspect.unwrap(type(module).forward).__code__)
+
+
+def _verdict(module: Any, reached: list[tuple[tuple[Any, ...], str, Any]]) -> tuple[Any, ...] | str:
+    stock = type(module)
+    for path, name, value in reached:
+        if any(rebinding_obstacle(each, inspect.unwrap(each).__code__.co_names[0]) for each in path):
+            return f"its forward does not call {name} in a way that is known"
+        if not callable(function := _function_in(value)) or not stands_in_for(
+            STAND_INS[name], inspect.unwrap(function)
+        ):
+            return f"its {name} computes something that no op does"
+    ops = tuple(sorted({op.name for _, name, _ in reached if (op := STAND_INS[name].op)}))
+    theirs = _on_ops(stock, False, True)
+    if _repeats_heads(module) and not mixing_obstacle(module, _forward(stock, True, True), theirs):
+        return ops, True
+    return mixing_obstacle(module, _forward(stock, False, True), theirs) or (ops, False)
+
+
+def mixer_variant(module: Any) -> tuple[Any, ...] | str | None:
+    """What `mixer_forward` takes after the class, or why the module is left alone, or None if it is not a mixer."""
+    if not (reached := list(_reached(type(module).forward))):
+        return None
+    settings = [item for item in vars(module).items() if isinstance(item[1], int | str) and item[0] != "layer_idx"]
+    key = type(module), *reached, *settings, *((name, each.shape) for name, each in module.named_parameters())
+    if key not in _verdicts:
+        _verdicts[key] = _verdict(module, reached)
+    return _verdicts[key]
