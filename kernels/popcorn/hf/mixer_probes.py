@@ -96,7 +96,6 @@ def _named_parameters(function: Any) -> list[str]:
     return [p.name for p in inspect.signature(function).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
 
 
-@functools.cache
 def stands_in_for(kind: type[calls.StandIn], stock: Any) -> bool:
     """`stock` is the function in plain torch, without what would hand a call to a library."""
     if kind.op is None:
@@ -106,10 +105,11 @@ def stands_in_for(kind: type[calls.StandIn], stock: Any) -> bool:
     if names != _named_parameters(ours)[: len(names)]:
         return False
     with probing():
-        return all(
-            alike(*(observe(functools.partial(call, each), leaves) for each in (ours, stock)), _TOLERANCE)
-            for call, leaves in _trials(kind, stock)
-        )
+        for call, leaves in _trials(kind, stock):
+            found, expected = (observe(functools.partial(call, each), leaves) for each in (ours, stock))
+            if not alike(found, expected, _TOLERANCE):
+                return False
+    return True
 
 
 class _Projection(nn.Module):
@@ -143,7 +143,7 @@ def _replica(module: Any) -> Any:
         return _Projection(*sizes) if math.prod(sizes) > _MOST_ELEMENTS else nn.Linear(*sizes, dtype=torch.float32)
     # FSDP derives a class that expects its own state.
     kind = next(each for each in type(module).__mro__ if not each.__module__.startswith("torch.distributed"))
-    copy = object.__new__(kind)
+    copy: Any = object.__new__(kind)
     wrappers = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
     vars(copy).update(
         {name: value for name, value in vars(module).items() if name not in wrappers}, **vars(nn.Module())

@@ -56,12 +56,15 @@ _CHECKS = {
     **dict.fromkeys(("wide", "wide-odd", "widest")),
 }
 _KEPT = ("dt", "A", "D", "initial_state")
-# Training, packed training, prefill and decoding.
+# Training, packed training, both with a cache, and decoding.
 _USES = (
     Use({"D": True}, _KEPT, tokens=(1024, 8192), float16=True),
     Use({"D": True, "cu_seqlens": True}, _KEPT),
-    Use({"D": True, "output_final_state": True}, _KEPT),
-    Use({"D": True, "initial_state": True, "output_final_state": True}, _KEPT, tokens=(1, 16), grad=False),
+    Use({"D": True, "output_final_state": True}, _KEPT, float16=True),
+    Use({"D": True, "cu_seqlens": True, "output_final_state": True}, _KEPT),
+    Use(
+        {"D": True, "initial_state": True, "output_final_state": True}, _KEPT, tokens=(1, 16), grad=False, float16=True
+    ),
 )
 
 

@@ -3,6 +3,9 @@
 So each input is read once, and each activation computed once. Places before 0 are the initial state's.
 """
 
+# Tuples grow as a kernel is compiled, and Triton takes no annotation for that.
+# mypy: disable-error-code="assignment, var-annotated"
+
 import triton
 import triton.language as tl
 

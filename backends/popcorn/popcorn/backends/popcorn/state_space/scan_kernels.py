@@ -17,26 +17,23 @@ from popcorn.backends.popcorn.state_space.sequences import UNIT, locate, span
 
 
 @triton.jit
-def _operand(value: tl.tensor, like_ptr: tl.tensor) -> tl.tensor:
-    """float16 lacks the range for a state, so it is multiplied as tf32, which the hardware would truncate to."""
+def _in_bfloat16(value: tl.tensor, like_ptr: tl.tensor) -> tl.tensor:
     if value.dtype == tl.float32:
-        if like_ptr.dtype.element_ty == tl.bfloat16:
-            value = narrowed(value, like_ptr)
-        elif like_ptr.dtype.element_ty == tl.float16:
-            rounded = ((value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-            value = tl.where(value == value, rounded, value)
-    if INTERPRETED or like_ptr.dtype.element_ty != tl.bfloat16:
+        value = narrowed(value, like_ptr)
+    if INTERPRETED:
         value = value.to(tl.float32)
     return value
 
 
 @triton.jit
 def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, like_ptr: tl.tensor) -> tl.tensor:
-    left, right = _operand(left, like_ptr), _operand(right, like_ptr)
-    if like_ptr.dtype.element_ty == tl.float32:
-        total = tl.dot(left, right, total, input_precision="tf32x3")
+    """Only bfloat16 has the range for a state, so beside other inputs one is multiplied in float32."""
+    if like_ptr.dtype.element_ty == tl.bfloat16:
+        total = tl.dot(_in_bfloat16(left, like_ptr), _in_bfloat16(right, like_ptr), total)
+    elif left.dtype == tl.float16 and right.dtype == tl.float16:
+        total = tl.dot(left, right, total)
     else:
-        total = tl.dot(left, right, total, input_precision="tf32")
+        total = tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision="tf32x3")
     return total
 
 
