@@ -160,6 +160,13 @@ def test_documents_stay_apart(kind, how, lengths, rows, called):
     )
 
 
+def test_padding_past_the_last_boundary_changes_no_document(called):
+    patched, x = on_ops(build("bamba"))[1], torch.randn(1, 8, 32)
+    found, expected = (patched(each, **marks("cu_seq_lens_q", [2, 3], 1)) for each in (x, x[:, :5]))
+    close(found[:, :5], expected)
+    assert found.isfinite().all()
+
+
 @pytest.mark.parametrize("kind", QUICK)
 def test_a_cache_goes_on_from_the_last_document_and_takes_no_more_packed_ones(kind, called):
     model = build(kind).eval()

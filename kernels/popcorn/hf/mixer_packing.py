@@ -74,9 +74,12 @@ def packing_of(hidden: Tensor, documents: Documents | None, edges: Tensor | None
     rows, length = hidden.shape[:2]
     if documents is not None:
         edges = documents.edges
-    elif edges is None or rows > 1:
-        if ids is None:
-            return None
+    elif edges is not None:
+        # Kernels leave unwritten what no document covers, so padding after the last one joins it.
+        edges = F.pad(F.pad(edges[1:-1], (1, 0)), (0, 1), value=rows * length)
+    elif ids is None:
+        return None
+    else:
         starts = F.pad(ids.diff() != 0, (1, 0), value=True).expand(rows, length).flatten()
         edges = F.pad(starts, (0, 1), value=True).nonzero()[:, 0]
     return Packing(edges.to(hidden.device).contiguous(), rows, length, documents) if len(edges) > rows + 1 else None

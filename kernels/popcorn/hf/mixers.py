@@ -105,14 +105,15 @@ def _forward(stock: Any, shares_heads: bool, by_reference: bool = False) -> Forw
     methods = [
         name for name in _names(inspect.unwrap(stock.forward).__code__) if inspect.isfunction(vars(stock).get(name))
     ]
+    first = list(inspect.signature(stock.forward).parameters)[1]
 
-    def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         documents, edges, ids = kwargs.pop(DOCUMENTS, None), kwargs.get("cu_seq_lens_q"), kwargs.pop("seq_idx", None)
-        if (packing := packing_of(hidden_states, documents, edges, ids)) is not None:
+        if (packing := packing_of(args[0] if args else kwargs[first], documents, edges, ids)) is not None:
             kwargs["seq_idx"] = packing
         if shares_heads and not torch.compiler.is_compiling():
             self = stand_in(self, {name: getattr(self, name) for name in methods} | {"num_k_heads": self.num_v_heads})
-        return on_ops(self, hidden_states, *args, **kwargs)
+        return on_ops(self, *args, **kwargs)
 
     return forward
 

@@ -29,7 +29,7 @@ class ScanTiles(NamedTuple):
 def scan_tiles(head_block: int, state_block: int, bfloat16: bool) -> ScanTiles:
     if not bfloat16:
         # Products take float32 operands, which need twice the room.
-        return ScanTiles(32, Tile(32), Tile(32), Tile(32), Tile(32))
+        return ScanTiles(32, *[Tile(32, warps=8)] * 4)
     warps = 4 if head_block <= 64 else 8
     forward = Tile(64, stages=3) if state_block <= 128 else Tile(32, stages=2)
     return ScanTiles(64, forward, Tile(64, stages=3), Tile(64, warps=warps, stages=2), Tile(64, warps=4, stages=2))
