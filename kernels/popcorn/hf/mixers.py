@@ -108,8 +108,8 @@ def _forward(stock: Any, shares_heads: bool, by_reference: bool = False) -> Forw
     first = list(inspect.signature(stock.forward).parameters)[1]
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        documents, edges, ids = kwargs.pop(DOCUMENTS, None), kwargs.get("cu_seq_lens_q"), kwargs.pop("seq_idx", None)
-        if (packing := packing_of(args[0] if args else kwargs[first], documents, edges, ids)) is not None:
+        marks = [kwargs.pop(name, None) for name in (DOCUMENTS, "cu_seq_lens_q", "seq_idx")]
+        if (packing := packing_of(args[0] if args else kwargs[first], *marks)) is not None:
             kwargs["seq_idx"] = packing
         if shares_heads and not torch.compiler.is_compiling():
             self = stand_in(self, {name: getattr(self, name) for name in methods} | {"num_k_heads": self.num_v_heads})
