@@ -3,10 +3,11 @@
 A mixer is a module whose forward reaches one of `STAND_INS`, itself or through other functions of its file.
 """
 
+import functools
 import inspect
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,15 +42,20 @@ def _function_in(value: Any) -> Any:
     return value
 
 
-def _names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, types.CodeType)))
+def _names(function: Any) -> set[str]:
+    """The globals and attributes that it reads."""
+
+    def within(code: types.CodeType) -> set[str]:
+        return set(code.co_names).union(*(within(each) for each in code.co_consts if isinstance(each, types.CodeType)))
+
+    return within(inspect.unwrap(function).__code__)
 
 
 def _globals_read(function: Any) -> dict[str, Any]:
     inner = inspect.unwrap(function)
     if not isinstance(inner, types.FunctionType):
         return {}
-    return {name: inner.__globals__[name] for name in sorted(_names(inner.__code__)) if name in inner.__globals__}
+    return {name: inner.__globals__[name] for name in sorted(_names(inner)) if name in inner.__globals__}
 
 
 def _helpers(function: Any) -> dict[str, Any]:
@@ -60,13 +66,26 @@ def _helpers(function: Any) -> dict[str, Any]:
     return {name: each for name, each in plain.items() if getattr(inspect.unwrap(each), "__globals__", 0) is own}
 
 
-def _reached(function: Any, callers: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], str, Any]]:
-    """Each function that has a stand-in: those through which it is called, its name, and itself."""
-    path = (*callers, function)
-    yield from ((path, name, value) for name, value in _globals_read(function).items() if name in STAND_INS)
-    for helper in _helpers(function).values():
-        if helper not in path:
-            yield from _reached(helper, path)
+class _Reached(NamedTuple):
+    """A function that has a stand-in. `route` has each function on the way to it, and the name that it calls next."""
+
+    route: tuple[tuple[Any, str], ...]
+    name: str
+    function: Any
+
+
+def _reached(function: Any, route: tuple[tuple[Any, str], ...] = ()) -> Iterator[_Reached]:
+    for name, value in _globals_read(function).items():
+        if name in STAND_INS:
+            yield _Reached((*route, (function, name)), name, value)
+    for name, helper in _helpers(function).items():
+        if helper is not function and helper not in dict(route):
+            yield from _reached(helper, (*route, (function, name)))
+
+
+@functools.cache
+def _mixes(forward: Any) -> bool:
+    return any(_reached(forward))
 
 
 class _WithoutIdleCopies:
@@ -88,9 +107,9 @@ class _WithoutIdleCopies:
 
 def _with(function: Any, replacements: dict[str, Any], callers: tuple[Any, ...] = ()) -> Forward:
     path = (*callers, function)
-    helpers = {name: each for name, each in _helpers(function).items() if each not in path and any(_reached(each))}
+    helpers = {name: each for name, each in _helpers(function).items() if each not in path and _mixes(each)}
     changes: dict[str, Any] = {name: _with(each, replacements, path) for name, each in helpers.items()}
-    if "tensor_split" in _names(inspect.unwrap(function).__code__):
+    if "tensor_split" in _names(function):
         changes["torch"] = _WithoutIdleCopies()
     return rebound(function, **replacements, **changes)
 
@@ -102,9 +121,7 @@ def _on_ops(stock: Any, shares_heads: bool, by_reference: bool) -> Forward:
 
 def _forward(stock: Any, shares_heads: bool, by_reference: bool = False) -> Forward:
     on_ops = _on_ops(stock, shares_heads, by_reference)
-    methods = [
-        name for name in _names(inspect.unwrap(stock.forward).__code__) if inspect.isfunction(vars(stock).get(name))
-    ]
+    methods = [name for name in _names(stock.forward) if inspect.isfunction(vars(stock).get(name))]
     first = list(inspect.signature(stock.forward).parameters)[1]
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -112,6 +129,7 @@ def _forward(stock: Any, shares_heads: bool, by_reference: bool = False) -> Forw
         if (packing := packing_of(args[0] if args else kwargs[first], *marks)) is not None:
             kwargs["seq_idx"] = packing
         if shares_heads and not torch.compiler.is_compiling():
+            # The forward sees nothing to repeat. Its other methods still see the real number of heads.
             self = stand_in(self, {name: getattr(self, name) for name in methods} | {"num_k_heads": self.num_v_heads})
         return on_ops(self, *args, **kwargs)
 
@@ -127,17 +145,16 @@ def mixer_forward(stock: Any, ops: tuple[str, ...], shares_heads: bool) -> Forwa
 
 def _repeats_heads(module: Any) -> bool:
     grouped = getattr(module, "num_v_heads", 0) > getattr(module, "num_k_heads", 0) > 0
-    return grouped and "repeat_interleave" in _names(inspect.unwrap(type(module).forward).__code__)
+    return grouped and "repeat_interleave" in _names(type(module).forward)
 
 
-def _verdict(module: Any, reached: list[tuple[tuple[Any, ...], str, Any]]) -> tuple[Any, ...] | str:
+def _verdict(module: Any, reached: list[_Reached]) -> tuple[Any, ...] | str:
     stock = type(module)
-    for path, name, value in reached:
-        if any(rebinding_obstacle(each, inspect.unwrap(each).__code__.co_names[0]) for each in path):
-            return f"its forward does not call {name} in a way that is known"
-        if not callable(function := _function_in(value)) or not stands_in_for(
-            STAND_INS[name], inspect.unwrap(function)
-        ):
+    for route, name, value in reached:
+        if obstacle := next(filter(None, (rebinding_obstacle(*call) for call in route)), None):
+            return obstacle
+        function = inspect.unwrap(_function_in(value))
+        if not (inspect.isfunction(function) and stands_in_for(STAND_INS[name], function)):
             return f"its {name} computes something that no op does"
     ops = tuple(sorted({op.name for _, name, _ in reached if (op := STAND_INS[name].op)}))
     theirs = _on_ops(stock, False, True)
@@ -148,8 +165,9 @@ def _verdict(module: Any, reached: list[tuple[tuple[Any, ...], str, Any]]) -> tu
 
 def mixer_variant(module: Any) -> tuple[Any, ...] | str | None:
     """What `mixer_forward` takes after the class, or why the module is left alone, or None if it is not a mixer."""
-    if not (reached := list(_reached(type(module).forward))):
+    if not _mixes(forward := getattr(type(module), "forward", None)):
         return None
+    reached = list(_reached(forward))
     settings = [item for item in vars(module).items() if isinstance(item[1], int | str) and item[0] != "layer_idx"]
     key = type(module), *reached, *settings, *((name, each.shape) for name, each in module.named_parameters())
     if key not in _verdicts:
