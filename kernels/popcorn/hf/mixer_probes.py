@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,13 +11,12 @@ from torch import Tensor, nn
 from popcorn.hf import mixer_calls as calls
 from popcorn.hf.documents import DOCUMENTS, Documents
 from popcorn.hf.probe import alike, observe, probing
+from popcorn.hf.replica import Replicator, is_linear
 from popcorn.hf.swap import Forward
 
 # Both sides work in float32, and sum in different orders.
 _TOLERANCE = 2e-4
 _LENGTHS = [5, 2]
-_MOST_ELEMENTS = 2**22
-_UNTRIED = "a copy of it could not be run on the CPU"
 # Takes a function, and calls it.
 _Trial = tuple[Callable[[Any], Any], list[Tensor]]
 
@@ -112,65 +110,21 @@ def stands_in_for(kind: type[calls.StandIn], stock: Any) -> bool:
     return True
 
 
-class _Projection(nn.Module):
-    """Has a large linear layer's sizes, and no matrix."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.sources, self.weight = torch.randint(inputs, (outputs,)), torch.randn(outputs, dtype=torch.float32)
-        self.in_features, self.bias = inputs, None
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x[..., self.sources] * self.weight
-
-
-def _random_like(tensor: Any) -> Tensor | None:
-    if tensor is None:
-        return None
-    # DeepSpeed empties a parameter, and keeps its shape beside it.
-    shape = getattr(tensor, "ds_shape", tensor.shape)
-    if math.prod(shape) > _MOST_ELEMENTS:
-        raise ValueError("too large to probe")
-    return torch.randn(shape, dtype=torch.float32) / 2
-
-
-def _replica(module: Any) -> Any:
-    """On the CPU, with random parameters and no hooks, whatever has become of the module's own."""
-    if module is None:
-        return None
-    if hasattr(module, "in_features"):
-        sizes = module.in_features, module.out_features
-        return _Projection(*sizes) if math.prod(sizes) > _MOST_ELEMENTS else nn.Linear(*sizes, dtype=torch.float32)
-    # FSDP derives a class that expects its own state.
-    kind = next(each for each in type(module).__mro__ if not each.__module__.startswith("torch.distributed"))
-    copy: Any = object.__new__(kind)
-    wrappers = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
-    vars(copy).update(
-        {name: value for name, value in vars(module).items() if name not in wrappers}, **vars(nn.Module())
-    )
-    copy._modules.update({name: _replica(child) for name, child in module._modules.items()})
-    copy._buffers.update({name: _random_like(each) for name, each in (module._parameters | module._buffers).items()})
-    return copy
-
-
 def mixing_obstacle(module: Any, ours: Forward, theirs: Forward) -> str | None:
     """None if `ours` gives, on documents in one row, what `theirs` gives on each alone."""
     with probing(), torch.no_grad():
-        try:
-            copy = _replica(module)
-            widths = [each.in_features for each in copy.modules() if hasattr(each, "in_features")]
-            widths = widths or [each.in_channels for each in copy.children()]
-        except (AttributeError, ValueError):
-            return _UNTRIED
+        copy = Replicator(torch.float32)(module)
+        widths = [each.in_features for each in copy.modules() if is_linear(each)]
+        widths += [each.in_channels for each in copy.modules() if isinstance(each, nn.Conv1d)]
 
         def alone(x: Tensor) -> Tensor:
             return torch.cat([theirs(copy, each) for each in x.split(_LENGTHS, 1)], 1)
 
         documents = {DOCUMENTS: Documents(_LENGTHS, torch.device("cpu"), packed=True)}
         # Which layer reads the input is not known.
-        for width in sorted(set(widths), reverse=True):
+        for width in dict.fromkeys(widths):
             x = torch.randn(1, sum(_LENGTHS), width, dtype=torch.float32)
             if expected := observe(functools.partial(alone, x), ()):
                 found = observe(functools.partial(ours, copy, x, **documents), ())
                 return None if alike(found, expected, _TOLERANCE) else "it also mixes tokens in a way that no op does"
-        return _UNTRIED
+        return "a copy of it could not be run on the CPU"

@@ -17,8 +17,7 @@ from popcorn.hf.documents import DOCUMENTS
 from popcorn.hf.mixer_packing import packing_of
 from popcorn.hf.mixer_probes import mixing_obstacle, stands_in_for
 from popcorn.hf.rebind import rebinding_obstacle, rebound
-from popcorn.hf.stand_in import stand_in
-from popcorn.hf.swap import Forward
+from popcorn.hf.swap import Forward, stock_class
 from popcorn.hf.wrappers import closure_of, home
 
 STAND_INS: dict[str, type[calls.StandIn]] = {
@@ -119,9 +118,16 @@ def _on_ops(stock: Any, shares_heads: bool, by_reference: bool) -> Forward:
     return _with(stock.forward, {name: STAND_INS[name](f, by_reference, shares_heads) for name, f in reached.items()})
 
 
+def _with_no_heads_to_repeat(module: Any, methods: list[str]) -> Any:
+    """A copy for one call. Its `methods` still see the real number of heads."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), **{name: getattr(module, name) for name in methods}, num_k_heads=module.num_v_heads)
+    return copy
+
+
 def _forward(stock: Any, shares_heads: bool, by_reference: bool = False) -> Forward:
     on_ops = _on_ops(stock, shares_heads, by_reference)
-    methods = [name for name in _names(stock.forward) if inspect.isfunction(vars(stock).get(name))]
+    methods = [name for name in _names(stock.forward) if inspect.isfunction(getattr(stock, name, None))]
     first = list(inspect.signature(stock.forward).parameters)[1]
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -129,8 +135,7 @@ def _forward(stock: Any, shares_heads: bool, by_reference: bool = False) -> Forw
         if (packing := packing_of(args[0] if args else kwargs[first], *marks)) is not None:
             kwargs["seq_idx"] = packing
         if shares_heads and not torch.compiler.is_compiling():
-            # The forward sees nothing to repeat. Its other methods still see the real number of heads.
-            self = stand_in(self, {name: getattr(self, name) for name in methods} | {"num_k_heads": self.num_v_heads})
+            self = _with_no_heads_to_repeat(self, methods)
         return on_ops(self, *args, **kwargs)
 
     return forward
@@ -145,11 +150,11 @@ def mixer_forward(stock: Any, ops: tuple[str, ...], shares_heads: bool) -> Forwa
 
 def _repeats_heads(module: Any) -> bool:
     grouped = getattr(module, "num_v_heads", 0) > getattr(module, "num_k_heads", 0) > 0
-    return grouped and "repeat_interleave" in _names(type(module).forward)
+    return grouped and "repeat_interleave" in _names(stock_class(module).forward)
 
 
 def _verdict(module: Any, reached: list[_Reached]) -> tuple[Any, ...] | str:
-    stock = type(module)
+    stock = stock_class(module)
     for route, name, value in reached:
         if obstacle := next(filter(None, (rebinding_obstacle(*call) for call in route)), None):
             return obstacle
@@ -165,11 +170,11 @@ def _verdict(module: Any, reached: list[_Reached]) -> tuple[Any, ...] | str:
 
 def mixer_variant(module: Any) -> tuple[Any, ...] | str | None:
     """What `mixer_forward` takes after the class, or why the module is left alone, or None if it is not a mixer."""
-    if not _mixes(forward := getattr(type(module), "forward", None)):
+    if not _mixes(forward := getattr(stock_class(module), "forward", None)):
         return None
     reached = list(_reached(forward))
     settings = [item for item in vars(module).items() if isinstance(item[1], int | str) and item[0] != "layer_idx"]
-    key = type(module), *reached, *settings, *((name, each.shape) for name, each in module.named_parameters())
+    key = stock_class(module), *reached, *settings, *((name, each.shape) for name, each in module.named_parameters())
     if key not in _verdicts:
         _verdicts[key] = _verdict(module, reached)
     return _verdicts[key]
