@@ -16,7 +16,9 @@ from popcorn.kernels._precision import common_dtype
 STEADY = "popcorn_steady"
 
 
-def attend(own: Callable[..., Any], module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> Any:
+def attend(
+    own: Callable[..., Any], module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
+) -> Any:
     """One of transformers' attention functions, once it has the model's `own`."""
     documents: Documents | None = options.pop(DOCUMENTS, None)
     steady, softcap, keys = options.pop(STEADY, None), options.get("softcap"), k.shape[2]

@@ -1,11 +1,11 @@
 """Finds a base model's layers and their attentions, and the layouts of a batch that it was seen to allow."""
 
 import functools
-import inspect
 from typing import Any
 
 from torch import nn
 
+from popcorn.hf.rebind import names_in
 from popcorn.hf.replica import unwrapped
 from popcorn.hf.swap import recipe
 
@@ -21,8 +21,7 @@ def layers_of(base: Any) -> Any:
 
 @functools.cache
 def _attends(kind: Any) -> bool:
-    forwards = (inspect.unwrap(vars(each)["forward"]) for each in kind.__mro__ if "forward" in vars(each))
-    return any(FUNCTIONS in forward.__code__.co_names for forward in forwards if inspect.isfunction(forward))
+    return any(FUNCTIONS in names_in(vars(each)["forward"]) for each in kind.__mro__ if "forward" in vars(each))
 
 
 def attentions_in(layer: Any) -> list[Any]:

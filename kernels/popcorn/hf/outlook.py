@@ -12,6 +12,11 @@ from popcorn.evidence.environment import default_device, environment_of
 
 TOKENS = 8192
 _LEAN = (
+    "experts",
+    "causal_conv1d",
+    "gated_delta_rule",
+    "kda",
+    "mamba2_scan",
     "layer_norm",
     "rms_norm_gated",
     "rms_norm",

@@ -9,7 +9,7 @@ from typing import Any
 from torch.nn import Embedding, Module
 
 from popcorn import ArgumentError
-from popcorn.hf import attention, head, lora, mask, mlp, norms, own_head, swap, tokenwise, trainers
+from popcorn.hf import attention, experts, head, lora, mask, mixers, mlp, norms, own_head, swap, tokenwise, trainers
 from popcorn.hf.layers import DENSE, FLAT, LAYOUTS, attentions_in, layers_of
 from popcorn.hf.outlook import Widths
 from popcorn.hf.probe import probing
@@ -49,6 +49,8 @@ def patch(
     norm_rope: bool = True,
     layer_norm: bool = True,
     rms_norm_gated: bool = True,
+    experts: bool = True,
+    mixers: bool = True,
 ) -> PatchReport:
     """Changes this instance, in place. Each switch is named after its op; `add_rms_norm` follows `rms_norm` by default.
 
@@ -57,6 +59,7 @@ def patch(
     In training, `attn_varlen` attends within documents and windows with no mask, `unpad` leaves padding out of the
     layers, and `skip_unlabelled` leaves rows with no label out of the head. `attn` dispatches the attention of other
     calls that need no mask.
+    `mixers` dispatches the convolutions and recurrences of hybrid models.
     `lora` fuses PEFT's adapters into their projections, whether they are added before or after.
     Given a trainer, it patches its model and its reference model; `linear_logprobs` then serves TRL's losses.
     """
@@ -78,6 +81,8 @@ def patch(
         "norm_rope": norm_rope,
         "layer_norm": layer_norm,
         "rms_norm_gated": rms_norm_gated,
+        "experts": experts,
+        "mixers": mixers,
     }
     for name, value in switches.items():
         if not isinstance(value, bool):
@@ -145,6 +150,7 @@ class _Patcher:
         self.report = PatchReport(_family(model), widths=Widths.of(model))
         self._swaps: list[Callable[[], None]] = []
         self._answers: dict[Any, Any] = {}
+        self._mixers: dict[Module, bool] = {}
         self._recognised: set[Module] = set()
         # By base model, whether the fused loss serves it, and why its batches cannot be flat.
         self._under_fused_loss: set[Module] = set()
@@ -156,6 +162,8 @@ class _Patcher:
         mlps = [module for module in self._names if isinstance(self._ask(mlp_rule.form_of, module), tuple)]
         # The first layers' backward comes last, when memory is no longer short.
         self._each(mlp_rule.form_of, functools.partial(self._mlp, {*mlps[: math.ceil(self._recompute * len(mlps))]}))
+        self._each(experts.experts_variant, self._experts)
+        self._each(mixers.mixer_variant, self._mixer)
         heads = {module: form for module in self._names if (form := self._head_form(module))}
         fused = {module: self._takes_loss(module, form) for module, form in heads.items()}
         for module in filter(base_rule.is_base, self._names):
@@ -222,11 +230,25 @@ class _Patcher:
         if gated:
             self._swap(module, mlp.mlp_forward, gate, False, module in recomputing, adapters, form)
 
+    def _experts(self, module: Module, variant: Any) -> None:
+        if self._takes("experts", module, swap.obstacle(module) or _reason(variant)):
+            self._swap(module, experts.experts_forward, *variant)
+
+    def _mixer(self, module: Module, variant: Any) -> None:
+        if self._takes("mixers", module, swap.obstacle(module) or _reason(variant)):
+            self._swap(module, mixers.mixer_forward, *variant)
+            self.report.mixer_ops.update(variant[0])
+            self._mixers[module] = variant[1]
+
+    def _prepare(self, real: Module, copy: Module) -> None:
+        if real in self._mixers:
+            swap.swap(copy, swap.stock_class(copy), mixers._forward, self._mixers[real], True)
+
     def _head_form(self, module: Module) -> Any:
         if head_rule.path_of(module) is None:
             return None
         own_loss = "it has a loss function of its own" if own_head.has_own_loss(module) else None
-        return swap.obstacle(module) or own_loss or head_rule.form_of(module)
+        return swap.obstacle(module) or own_loss or head_rule.form_of(module, self._prepare)
 
     def _takes_loss(self, module: Module, form: Any) -> tuple[bool, bool]:
         reason = _reason(form) or _ROUTE_NOTES.get(head_route(module.get_submodule(form.path)))
@@ -249,7 +271,7 @@ class _Patcher:
         self._recognised.update(layers)
         inner = list(dict.fromkeys(each for layer in layers for each in attentions_in(layer)))
         reason = swap.obstacle(module) or rebinding_obstacle(swap.stock_class(module).forward)
-        found = base_rule.survey(module, lambda real, copy: None)
+        found = base_rule.survey(module, self._prepare)
         unmasked = [self._attention(each, found, reason, module in self._under_fused_loss) for each in inner]
         reason_against_flat = (
             None if all(unmasked) and self._switches["attn_varlen"] else "it needs attn_varlen in every layer"

@@ -7,10 +7,20 @@ from typing import Any
 from popcorn.hf.swap import Forward
 
 
+def names_in(function: Any) -> set[str]:
+    """The globals and attributes that it reads, under its decorators and within its lambdas."""
+
+    def within(code: types.CodeType) -> set[str]:
+        return set(code.co_names).union(*(within(each) for each in code.co_consts if isinstance(each, types.CodeType)))
+
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return within(code) if code else set()
+
+
 def rebinding_obstacle(function: Any, name: str | None = None) -> str | None:
     if _rebound(function, {}) is None:
         return "its forward has a decorator that is not known"
-    calls = name is None or name in inspect.unwrap(function).__code__.co_names
+    calls = name is None or name in names_in(function)
     return None if calls else f"its forward does not call {name}"
 
 

@@ -25,11 +25,12 @@ class PatchReport:
     left: dict[str, dict[str, str]] = field(default_factory=dict)
     widths: Widths | None = None
     unrecognised: dict[str, list[str]] = field(default_factory=dict)
+    mixer_ops: set[str] = field(default_factory=set)
 
     @property
     def runs(self) -> dict[str, str]:
         """By op, what a usual training step would run here now. "torch" is the reference."""
-        return choices(self.widths, self.replaced) if self.widths else {}
+        return choices(self.widths, [*self.replaced, *self.mixer_ops]) if self.widths else {}
 
     def __repr__(self) -> str:
         replaced = [f"replaced: {', '.join(sorted(self.replaced))}"] if self.replaced else []

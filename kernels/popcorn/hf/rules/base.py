@@ -6,7 +6,7 @@ module in it may mix tokens.
 
 import dis
 import inspect
-from collections.abc import Callable
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,10 +16,10 @@ from torch import Tensor
 from popcorn.hf import attention, mask, norms, swap
 from popcorn.hf.batch import UNDERSTOOD, Batch
 from popcorn.hf.layers import DENSE, FLAT, PACKED, attentions_in, layers_of
-from popcorn.hf.rebind import rebound
+from popcorn.hf.rebind import names_in, rebound
 from popcorn.hf.rotation import HEAD_NORMS, ROTATION, STYLES
 from popcorn.hf.rules import norm, rotary
-from popcorn.hf.rules.miniature import Miniature
+from popcorn.hf.rules.miniature import Miniature, Prepare
 
 _DIFFERS = "a small copy of the model computes otherwise with it"
 _NOT_APART = "something in its layers mixes tokens, or knows their place in the batch"
@@ -34,16 +34,10 @@ class Survey:
 
 
 def is_base(module: Any) -> bool:
-    forward = swap.stock_class(module).forward
-    if (
-        not hasattr(module, "config")
-        or not layers_of(module)
-        or not inspect.isfunction(code := inspect.unwrap(forward))
-    ):
+    if "config" not in vars(module) or not layers_of(module):
         return False
-    masks = any(
-        name.startswith("create_") and "mask" in name and "bidirectional" not in name for name in code.__code__.co_names
-    )
+    forward = swap.stock_class(module).forward
+    masks = any(re.fullmatch("create_(?!bidirectional).*mask", name) for name in names_in(forward))
     return masks and {"input_ids", "attention_mask"} <= inspect.signature(forward).parameters.keys()
 
 
@@ -56,13 +50,10 @@ def has_head_norms(module: Any, styles: rotary.Styles | str | None) -> bool:
     return styles == ((ROTATION, "halves"),) and all(module._modules.get(name) for name in HEAD_NORMS)
 
 
-def survey(base: Any, prepare: Callable[[Any, Any], None]) -> Survey:
-    """`prepare` takes a module and its copy, and gives the copy what the module's own rule will give it."""
+def survey(base: Any, prepare: Prepare) -> Survey:
     kinds = {swap.stock_class(each) for layer in layers_of(base) for each in attentions_in(layer)}
     found = Survey(styles={kind: rotary.styles_of(kind) for kind in kinds})
-    small = Miniature(base, layers_of(base))
-    for real, copy in small.copy_of.pairs():
-        prepare(real, copy)
+    small = Miniature(base, prepare, layers_of(base))
     reason = "it is too large to probe" if small.is_too_large() else _Trials(small, found).run()
     if reason:
         found.obstacles = dict.fromkeys(("rope", "norm_rope", DENSE, PACKED, FLAT), reason)
@@ -73,7 +64,6 @@ class _Trials:
     def __init__(self, small: Miniature, found: Survey) -> None:
         self.small, self.base, self.styles, self.obstacles = small, small.copy, found.styles, found.obstacles
         self.attentions = [each for layer in small.kept for each in attentions_in(layer)]
-        small.remember_layers()
 
     def run(self) -> str | None:
         ids, real, labels = self.small.batch(7, 6, -5)
@@ -118,7 +108,7 @@ class _Trials:
         if not self.small.repeats(lambda: self._hidden(packed), packed_truth):
             self.obstacles[PACKED] = _NOT_APART
         # Such a count may matter only thousands of tokens in.
-        counts = any("arange" in inspect.unwrap(kind.forward).__code__.co_names for kind in self.styles)
+        counts = any("arange" in names_in(kind.forward) for kind in self.styles)
         if counts or not all(self.small.repeats(lambda: flat(given), truth) for given, truth in truths):  # noqa: B023
             self.obstacles[FLAT] = _NOT_APART
         return None

@@ -10,7 +10,7 @@ from popcorn.hf.batch import UNDERSTOOD
 from popcorn.hf.layers import layers_of
 from popcorn.hf.replica import is_linear
 from popcorn.hf.rules.base import is_base
-from popcorn.hf.rules.miniature import Miniature
+from popcorn.hf.rules.miniature import Miniature, Prepare
 
 # Larger logits show a soft cap.
 _LOUDER = 20
@@ -43,15 +43,14 @@ def path_of(model: Any) -> str | None:
     return next((name for name, module in model.named_modules() if module is linear and is_linear(module)), None)
 
 
-def form_of(model: Any) -> HeadForm | str | None:
+def form_of(model: Any, prepare: Prepare) -> HeadForm | str | None:
     if (path := path_of(model)) is None:
         return None
     bases = {name: module for name, module in model.named_modules() if is_base(module)}
     layers = [layers_of(base) for base in bases.values()]
     # The layers have no say in the loss, so they are left out if they can be.
     for options in ((None, Tensor), (None, tuple), *((each,) for each in layers[:1])):
-        small = Miniature(model, *options)
-        small.remember_layers()
+        small = Miniature(model, prepare, *options)
         if not (small.kept and small.is_too_large()) and (form := _try(small, path, bases)):
             return form
     return "a small copy of the model does not run on a CPU"

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from popcorn.hf.norms import NormForm, fused_norm_name, layer_forward
 from popcorn.hf.probe import agree, rows, tensor
+from popcorn.hf.rebind import names_in
 from popcorn.hf.replica import Replicator, settings_of, shapes_of, unwrapped
 from popcorn.hf.rules import norm
 from popcorn.hf.swap import stock_class
@@ -41,7 +42,7 @@ def form_of(layer: Any) -> tuple[bool, bool, type[Any], NormForm] | str | None:
     if not (isinstance(form, NormForm) and form.is_plain and len(shape := shapes_of(fused)["weight"]) == 1):
         return "its norm is not a plain RMS norm"
     # The MLP here returns a tensor, and the real one may not.
-    if "isinstance" in inspect.unwrap(stock.forward).__code__.co_names:
+    if "isinstance" in names_in(stock.forward):
         return _ANOTHER_WAY
     attention = _Attention(real := unwrapped(layer.self_attn))
     others = {real: attention, unwrapped(layer.mlp): nn.Softsign()}

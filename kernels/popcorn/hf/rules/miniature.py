@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ _FEWEST_SHRUNK_TOKENS = 4096
 _MOST_ELEMENTS = 2**26
 # Sharper attention shows a soft cap.
 _SHARPER = 4
+# Takes a module and its copy, and gives the copy what the module's own rule will give it.
+Prepare = Callable[[Any, Any], None]
 
 
 class Skipped(nn.Module):
@@ -65,7 +68,7 @@ class Miniature:
     With no `layers` it keeps none, and `shape` is what a layer is taken to return.
     """
 
-    def __init__(self, model: Any, layers: Any = None, shape: type[Any] = Tensor) -> None:
+    def __init__(self, model: Any, prepare: Prepare, layers: Any = None, shape: type[Any] = Tensor) -> None:
         config = model.config.get_text_config(decoder=True)
         vocabulary = getattr(config, "vocab_size", None) or VOCABULARY
         self.vocabulary = min(vocabulary, VOCABULARY)
@@ -81,6 +84,9 @@ class Miniature:
         self.copy = self.copy_of(model)
         self.kept = [self.copy_of(layer) for layer in kept]
         self._leaves = [each for each in self.copy.parameters() if each.requires_grad]
+        for real, copy in self.copy_of.pairs():
+            prepare(real, copy)
+        self._remember_layers()
 
     def _other(self, module: Any) -> nn.Module | None:
         return _Experts() if _is_experts(module) else self._instead.get(module)
@@ -89,7 +95,7 @@ class Miniature:
         inner = (each for each in self.copy.modules() if not isinstance(each, nn.Linear))
         return sum(weight.numel() for each in inner for weight in each.parameters(False)) > _MOST_ELEMENTS
 
-    def remember_layers(self) -> None:
+    def _remember_layers(self) -> None:
         """So that a skipped layer can answer as they do. A hook would count as someone else's code."""
         last = self._last
         for layer in self.kept:
