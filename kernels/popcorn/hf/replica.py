@@ -33,7 +33,8 @@ def is_linear(module: Any) -> bool:
     """Quantised layers count. A model's own subclass, such as a router, does not."""
     module = unwrapped(module)
     sized = all(type(getattr(module, name, None)) is int for name in ("in_features", "out_features"))
-    return sized and not stock_class(module).__module__.startswith("transformers.models.")
+    stock = stock_class(module)
+    return sized and (stock.__name__.endswith("Linear") or not stock.__module__.startswith("transformers.models."))
 
 
 def settings_of(module: Any) -> dict[str, Any]:

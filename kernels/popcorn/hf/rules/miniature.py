@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from popcorn.hf.probe import alike, observe
-from popcorn.hf.replica import Replicator, is_linear, likeness, settings_of, unwrapped
+from popcorn.hf.replica import Replicator, is_linear, settings_of, unwrapped
 from popcorn.hf.swap import stock_class
 
 VOCABULARY, WINDOW = 61, 4
@@ -83,6 +83,12 @@ class Miniature:
         self.copy_of = Replicator(torch.float32, sizes, _setting, self._other)
         self.copy = self.copy_of(model)
         self.kept = [self.copy_of(layer) for layer in kept]
+        # The gradients of the embeddings and of the vectors have passed through everything, and are small.
+        for module in self.copy.modules():
+            for weight in module.parameters(False):
+                weight.requires_grad &= weight.dim() == 1 or (
+                    isinstance(module, nn.Embedding) and len(weight) <= vocabulary
+                )
         self._leaves = [each for each in self.copy.parameters() if each.requires_grad]
         for real, copy in self.copy_of.pairs():
             prepare(real, copy)
@@ -92,7 +98,7 @@ class Miniature:
         return _Experts() if _is_experts(module) else self._instead.get(module)
 
     def is_too_large(self) -> bool:
-        inner = (each for each in self.copy.modules() if not isinstance(each, nn.Linear))
+        inner = (each for each in self.copy.modules() if not isinstance(each, nn.Linear | nn.Embedding))
         return sum(weight.numel() for each in inner for weight in each.parameters(False)) > _MOST_ELEMENTS
 
     def _remember_layers(self) -> None:
@@ -125,10 +131,18 @@ class Miniature:
         return truth is not None and alike(self.observe(call), truth, TOLERANCE)
 
 
+def _switches(module: Any) -> list[tuple[str, Any]]:
+    settings = {name: value for name, value in settings_of(module).items() if not re.search("layer_(idx|id|num)", name)}
+    return [("", type(module).__name__), *((name, bool(v) if type(v) is float else v) for name, v in settings.items())]
+
+
 def _one_of_each(layers: list[Any], config: Any) -> list[Any]:
     """The first two as well, for those that go by whether their number is even."""
     tables = [value for value in vars(config).values() if isinstance(value, list) and len(value) == len(layers)]
     first: dict[Any, Any] = {}
     for at, layer in enumerate(layers):
-        first.setdefault((likeness(layer), repr([table[at] for table in tables])), layer)
+        # A number that grows with depth, such as a scale, makes no other kind of layer.
+        settings = [_switches(each) for each in layer.modules()]
+        listed = [bool(table[at]) if type(table[at]) is float else table[at] for table in tables]
+        first.setdefault(repr((settings, listed)), layer)
     return [layer for at, layer in enumerate(layers) if at < 2 or layer in first.values()]

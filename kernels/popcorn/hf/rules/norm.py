@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,13 +16,15 @@ from popcorn.hf.swap import stock_class
 
 _ANY_WIDTH = 24
 _OTHER_AXES = (nn.GroupNorm, nn.modules.batchnorm._NormBase, nn.LocalResponseNorm)
+_MOST_WEIGHTS = 2**16
 
 
 def form_of(module: Any) -> NormForm | str | None:
     stock, shapes = stock_class(module), shapes_of(module)
     named = "norm" in stock.__name__.lower() or any("eps" in name for name in settings_of(module))
     alone = not any(shapes_of(inner) for child in module.children() for inner in child.modules())
-    if not (named and alone and len(shapes) <= 2) or isinstance(module, _OTHER_AXES):
+    small = len(shapes) <= 2 and all(math.prod(shape) <= _MOST_WEIGHTS for shape in shapes.values())
+    if not (named and alone and small) or isinstance(module, _OTHER_AXES):
         return None
     copy = replica(module)
     width = next(iter(shapes.values()), None) or getattr(module, "normalized_shape", None) or _ANY_WIDTH
