@@ -28,8 +28,6 @@ SWEPT = [
     *("rms_norm", "add_rms_norm", "layer_norm", "rms_norm_gated", "swiglu", "geglu", "softmax"),
     *("rope", "rotary_embedding", "cross_entropy", "linear_cross_entropy", "selective_log_softmax"),
 ]
-# Reference timings that docs/limits.md lists as missing.
-GAPS = {"rms_norm": {("torch", f"x:bfloat16 weight:float32 {mode}") for mode in ("grad", "no_grad")}}
 
 
 @pytest.fixture
@@ -61,7 +59,7 @@ def test_a_swept_backend_has_a_record_for_every_planned_case(name, monkeypatch):
         for impl in swept
         if not impl.limit_refusals(item.case) and (item.timed or impl.name != "torch")
     }
-    assert {(impl, kind) for impl, kind, _ in wanted - have} == GAPS.get(name, set())
+    assert {(impl, kind) for impl, kind, _ in wanted - have} == set()
     assert {entry.status for entry in entries if entry.impl == "popcorn"} == {"pass"}
 
 
