@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import math
 import os
 import sys
@@ -94,6 +95,8 @@ class Unsloth(Stock):
             # Its own kind of checkpoint, "unsloth", saves memory by copying to the host, and is no faster.
             model = self.loader.get_peft_model(model, rank, lora_alpha=2 * rank, use_gradient_checkpointing=True)
             model.load_state_dict(adapters, strict=False)
+        # Its trainer does this for a collator that leaves out padding.
+        importlib.import_module("unsloth.utils.hf_packed_attention").enable_hf_packed_attention()
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
         return model.train()

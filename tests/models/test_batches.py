@@ -255,3 +255,11 @@ def test_no_later_batch_needs_another_variant_of_a_kernel(monkeypatch):
             step(model, inputs)
         counts.append(len(variants))
     assert counts[0] > 10 and len(set(counts)) == 1
+
+
+def test_long_batches_share_a_few_lengths_and_what_fills_them_changes_nothing():
+    stock, patched = pair(num_hidden_layers=1)
+    with popcorn.trace(quiet=True) as trace:
+        for lengths in ((400, 330, 300), (400, 341, 303)):
+            assert_alike(step(patched, padded(lengths)), step(stock, padded(lengths)))
+    assert {item.case.dims["total"] for item in trace.cases if item.op == "attn_varlen"} == {1056}

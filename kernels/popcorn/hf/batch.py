@@ -14,6 +14,8 @@ from popcorn.hf.transfer import Readback, is_readable, to_device
 
 # With more of the rows labelled, picking them out saves too little.
 MOST_LABELLED = 0.95
+# cuBLAS searches for a kernel at each new shape, so long batches are filled up to one of this many in each doubling.
+LENGTHS_PER_DOUBLING, FEWEST_ROUNDED = 32, 1024
 _TOKENS = ("input_ids", "inputs_embeds")
 # The loss reads the first three. The others are for attention functions other than sdpa.
 _UNUSED = (
@@ -48,7 +50,8 @@ class Batch:
     ) -> None:
         self.given, self._targets, self._device = given, targets, tokens.device
         self._kept: Tensor | None = None
-        labelled = targets != given.get("ignore_index", -100)
+        self._ignored = given.get("ignore_index", -100)
+        labelled = targets != self._ignored
         mask, positions = given.get("attention_mask"), given.get("position_ids")
         varlen = varlen and (any_mode or (base.training and torch.is_grad_enabled()))
         varlen = varlen and _is_plain_call(base, given, targets.shape)
@@ -81,7 +84,7 @@ class Batch:
         if runs.max() != 1 or (labelled & ~real).any():
             return
         self._kept = real.flatten().nonzero()[:, 0]
-        index, positions = to_device(self._kept, self._device), self.given.get("position_ids")
+        index, positions = to_device(_filled(self._kept), self._device), self.given.get("position_ids")
 
         def flat(tensor: Tensor) -> Tensor:
             return tensor.flatten(0, 1).index_select(0, index)[None]
@@ -92,7 +95,9 @@ class Batch:
             index[None] % real.shape[1] if positions is None else flat(positions.to(self._device).expand(real.shape))
         )
         self.given, self._targets = self.given | tokens | {"position_ids": moved}, flat(self._targets)
-        self._attend_within(Documents([length for length in real.sum(1).tolist() if length], self._device))
+        self._targets[:, len(self._kept) :] = self._ignored
+        lengths = [*real.sum(1).tolist(), len(index) - len(self._kept)]
+        self._attend_within(Documents([length for length in lengths if length], self._device))
 
     def _attend_within(self, documents: Documents) -> None:
         self.given = self.given | {"attention_mask": no_mask(self._device), "use_cache": False, DOCUMENTS: documents}
@@ -107,8 +112,16 @@ class Batch:
         if len(rows) > MOST_LABELLED * targets.numel():
             return hidden, targets
         # With no labels the head still runs, so that its collectives do and every parameter gets a gradient.
-        index = to_device(rows if len(rows) else rows.new_zeros(1), hidden.device)
-        return hidden.flatten(0, 1).index_select(0, index)[None], targets.flatten().index_select(0, index)[None]
+        index = to_device(_filled(rows) if len(rows) else rows.new_zeros(1), hidden.device)
+        targets = targets.flatten().index_select(0, index)
+        targets[len(rows) :] = self._ignored
+        return hidden.flatten(0, 1).index_select(0, index)[None], targets[None]
+
+
+def _filled(places: Tensor) -> Tensor:
+    """With its first few again, up to a round length."""
+    step = 2 ** (len(places).bit_length() - 1) // LENGTHS_PER_DOUBLING if len(places) >= FEWEST_ROUNDED else 1
+    return torch.cat((places, places[: -len(places) % step]))
 
 
 def _has_window(config: Any, length: int) -> bool:
