@@ -184,11 +184,10 @@ def test_a_loss_function_of_the_users_own_is_kept():
     assert "loss function of its own" in repr(popcorn.patch(models[1]))
 
 
-def test_an_unknown_architecture_is_refused_and_unchanged():
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9))
-    with pytest.raises(popcorn.PopcornError, match=r"GPT2LMHeadModel \(model type 'gpt2'\) is not supported.*Llama"):
-        popcorn.patch(model)
-    with pytest.raises(popcorn.PopcornError, match="expected a transformers model, got str"):
+def test_a_model_with_nothing_to_recognise_is_refused():
+    with pytest.raises(popcorn.hf.UnsupportedModelError, match="nothing in Sequential is a norm"):
+        popcorn.patch(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()))
+    with pytest.raises(popcorn.PopcornError, match=r"expected a transformers model or another nn\.Module, got str"):
         popcorn.patch("meta-llama/Llama-3.2-1B")
     with pytest.raises(popcorn.ArgumentError, match="'rope'"):
         popcorn.patch(build(), rope="no")

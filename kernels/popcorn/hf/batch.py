@@ -116,9 +116,10 @@ class Batch:
         """Puts a flat result back in the batch's shape, with zeros for the padding. The head then takes that."""
         if self._kept is None:
             return hidden
-        self._kept, self._targets = None, self._padded
+        count, self._kept, self._targets = len(self._kept), None, self._padded
         rows = hidden.new_zeros(self._padded.numel(), hidden.shape[-1])
-        return rows.index_copy(0, self._index.to(hidden.device), hidden[0]).unflatten(0, self._padded.shape)
+        rows = rows.index_copy(0, self._index[:count].to(hidden.device), hidden[0, :count])
+        return rows.view(*self._padded.shape, -1)
 
     def for_head(self, hidden: Tensor, only_labelled: bool) -> tuple[Tensor, Tensor]:
         """The rows for the head, and their targets."""

@@ -104,7 +104,7 @@ class Deferred:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        own = {F.cross_entropy: cls.cross_entropy, torch.tanh: cls.tanh}.get(function)
+        own: Any = {F.cross_entropy: cls.cross_entropy, torch.tanh: cls.tanh}.get(function)
         if own and type(args[0]) is cls:
             return own(*args, **kwargs or {})
         args, kwargs = tree_map_only(cls, cls.build, (args, kwargs or {}))

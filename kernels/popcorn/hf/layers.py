@@ -28,7 +28,7 @@ def attentions_in(layer: Any) -> list[Any]:
     """Through any wrapper. Whatever someone has put in an attention's place counts as one."""
     children = {name: unwrapped(child) for name, child in unwrapped(layer)._modules.items() if child is not None}
     foreign = "self_attn" in children and not type(children["self_attn"]).__module__.startswith("transformers")
-    return [child for name, child in children.items() if _attends(type(child)) or (foreign and name == "self_attn")]
+    return [child for name, child in children.items() if _attends(child.__class__) or (foreign and name == "self_attn")]
 
 
 def layouts_of(base: Any) -> tuple[str, ...]:

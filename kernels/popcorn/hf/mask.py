@@ -34,7 +34,7 @@ def base_forward(
     create = inspect.unwrap(original).__globals__.get(MASK)
 
     def mask(*args: Any, **given: Any) -> Any:
-        config = given.get("config")
+        config: Any = given.get("config")
         causal = not args and config._attn_implementation == "sdpa" and getattr(config, "is_causal", True)
         if causal and all(value is None for name, value in given.items() if name not in _ALWAYS_GIVEN):
             return None

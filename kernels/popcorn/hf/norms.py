@@ -62,7 +62,8 @@ def _eps(norm: Any, form: NormForm, x: Tensor) -> float:
 
 
 def _normalised(norm: Any, form: NormForm, x: Tensor, gate: Tensor | None = None) -> Tensor:
-    weight, bias = (name and getattr(norm, name) for name in (form.weight, form.bias))
+    weight: Any = form.weight and getattr(norm, form.weight)
+    bias: Any = form.bias and getattr(norm, form.bias)
     scale = 1.0 + weight.float() if form.offset else weight
     if form.gate == "before" and gate is not None:
         x, gate = swiglu(gate.to(x.dtype), x), None

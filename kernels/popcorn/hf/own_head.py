@@ -12,6 +12,7 @@ from torch import Tensor
 from popcorn import ArgumentError
 from popcorn.hf.batch import Batch, Order, shifted, tokens_of
 from popcorn.hf.deferred import Deferred
+from popcorn.hf.rebind import names_in
 from popcorn.hf.replica import unwrapped
 from popcorn.hf.routes import head_route
 from popcorn.hf.scoring import REQUEST
@@ -28,6 +29,8 @@ def own_forward(stock: Any, path: str, base: str | None, varlen: bool, unpad: bo
     original, steps = stock.forward, path.split(".")
     parameters = list(inspect.signature(original).parameters.values())[1:]
     names = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+    # Of a model that has no use for it, transformers would warn.
+    asks_for_loss = "loss_function" in names_in(original)
 
     def forward(self: Any, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
         given = {**dict(zip(names, args, strict=False)), **kwargs}
@@ -61,7 +64,7 @@ def own_forward(stock: Any, path: str, base: str | None, varlen: bool, unpad: bo
             return ForCausalLMLoss(logits, labels, vocab_size, *rest, **options)
 
         copy = _with_head(self, steps, deferring)
-        if self.loss_function is ForCausalLMLoss:
+        if asks_for_loss and self.loss_function is ForCausalLMLoss:
             vars(copy)["_loss_function"] = loss
         before = dict(vars(copy))
         with Order.placed(order):

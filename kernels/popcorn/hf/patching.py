@@ -154,7 +154,7 @@ class _Patcher:
         self._recognised: set[Module] = set()
         # By base model, whether the fused loss serves it, and why its batches cannot be flat.
         self._under_fused_loss: set[Module] = set()
-        self._unflattened: dict[Module, str | None] = {}
+        self._unflattened: dict[Module | None, str | None] = {}
 
     def decide(self) -> None:
         self._each(norm_rule.form_of, self._norm)

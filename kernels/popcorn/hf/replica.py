@@ -70,7 +70,8 @@ def note_flattened(model: nn.Module) -> None:
 
 def _endless(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Random values of any shape, in next to no memory."""
-    return torch.randn(sum(shape), dtype=dtype).mul(shape[-1] ** -0.5).as_strided(shape, [1] * len(shape))
+    values: Tensor = torch.randn(sum(shape), dtype=dtype) * shape[-1] ** -0.5
+    return values.as_strided(shape, [1] * len(shape))
 
 
 class _ThinLinear(nn.Linear):
@@ -140,7 +141,8 @@ class Replicator:
 
     def _module(self, module: Any) -> Any:
         from_kind = next(kind for kind in type(module).__mro__ if not _is_added(kind))
-        new = self._copies[id(module)] = object.__new__(from_kind)
+        new: Any = object.__new__(from_kind)
+        self._copies[id(module)] = new
         nn.Module.__init__(new)
         self._pairs.append((module, new))
         kept = {name: value for name, value in vars(module).items() if name not in _MACHINERY}

@@ -3,8 +3,6 @@
 import inspect
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from popcorn.hf import head, mask, own_head, swap
 from popcorn.hf.batch import UNDERSTOOD
 from popcorn.hf.layers import layers_of
@@ -49,7 +47,7 @@ def form_of(model: Any, prepare: Prepare) -> HeadForm | str | None:
     bases = {name: module for name, module in model.named_modules() if is_base(module)}
     layers = [layers_of(base) for base in bases.values()]
     # The layers have no say in the loss, so they are left out if they can be.
-    for options in ((None, Tensor), (None, tuple), *((each,) for each in layers[:1])):
+    for options in ((None, 0), (None, 2), (None, 3), *((each,) for each in layers[:1])):
         small = Miniature(model, prepare, *options)
         if not (small.kept and small.is_too_large()) and (form := _try(small, path, bases)):
             return form

@@ -16,7 +16,7 @@ VOCABULARY, WINDOW = 61, 4
 # Through several layers, in float32.
 TOLERANCE = 5e-4
 _FEWEST_SHRUNK_TOKENS = 4096
-_MOST_ELEMENTS = 2**26
+_MOST_ELEMENTS, _MOST_LAYERS = 2**26, 12
 # Sharper attention shows a soft cap.
 _SHARPER = 4
 # Takes a module and its copy, and gives the copy what the module's own rule will give it.
@@ -24,15 +24,21 @@ Prepare = Callable[[Any, Any], None]
 
 
 class Skipped(nn.Module):
-    """A layer that changes nothing. It answers as the layer before did, or else with its input in `shape`."""
+    """A layer that changes nothing. It answers as the layer before did, or else with its input, in `shape`.
 
-    def __init__(self, real: Any, last: list[Any], shape: type[Any] = Tensor) -> None:
+    `shape` is how many results a layer returns, or 0 for a bare tensor.
+    """
+
+    def __init__(self, real: Any, last: list[Any], shape: int) -> None:
         super().__init__()
-        vars(self).update(settings_of(real), _last=last, _shape=shape)
+        vars(self).update(settings_of(real))
+        self._last, self._shape = last, shape
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if args else kwargs["hidden_states"]
-        return self._last[0] if self._last else hidden if self._shape is Tensor else (hidden, None, None)  # type: ignore[index]
+        if self._last:
+            return self._last[0]
+        return (hidden, *[None] * (self._shape - 1)) if self._shape else hidden
 
 
 class _Experts(nn.Module):
@@ -68,13 +74,15 @@ class Miniature:
     With no `layers` it keeps none, and `shape` is what a layer is taken to return.
     """
 
-    def __init__(self, model: Any, prepare: Prepare, layers: Any = None, shape: type[Any] = Tensor) -> None:
+    def __init__(self, model: Any, prepare: Prepare, layers: Any = None, shape: int = 0) -> None:
         config = model.config.get_text_config(decoder=True)
         vocabulary = getattr(config, "vocab_size", None) or VOCABULARY
         self.vocabulary = min(vocabulary, VOCABULARY)
         self._last: list[Any] = []
         self._instead: dict[Any, nn.Module] = {}
         kept = _one_of_each([*map(unwrapped, layers or ())], config)
+        self._too_deep = len(kept) > _MOST_LAYERS
+        kept = kept[: 1 if self._too_deep else None]
         lists = [layers] if layers else [each for each in model.modules() if isinstance(each, nn.ModuleList)]
         for member in (unwrapped(member) for each in lists for member in each if member is not None):
             if member not in kept and not is_linear(member) and list(member.children()):
@@ -99,7 +107,7 @@ class Miniature:
 
     def is_too_large(self) -> bool:
         inner = (each for each in self.copy.modules() if not isinstance(each, nn.Linear | nn.Embedding))
-        return sum(weight.numel() for each in inner for weight in each.parameters(False)) > _MOST_ELEMENTS
+        return self._too_deep or sum(p.numel() for each in inner for p in each.parameters(False)) > _MOST_ELEMENTS
 
     def _remember_layers(self) -> None:
         """So that a skipped layer can answer as they do. A hook would count as someone else's code."""
@@ -132,7 +140,7 @@ class Miniature:
 
 
 def _switches(module: Any) -> list[tuple[str, Any]]:
-    settings = {name: value for name, value in settings_of(module).items() if not re.search("layer_(idx|id|num)", name)}
+    settings = {name: value for name, value in settings_of(module).items() if not re.search("idx|layer_(id|num)", name)}
     return [("", type(module).__name__), *((name, bool(v) if type(v) is float else v) for name, v in settings.items())]
 
 

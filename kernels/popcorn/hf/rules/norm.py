@@ -47,7 +47,10 @@ def _seen(forward: Any, norm: Any, call: list[torch.Tensor]) -> list[torch.Tenso
 def _candidates(norm: Any, stock: Any, gated: bool, width: int) -> Iterator[NormForm]:
     settings, names = settings_of(norm), [*shapes_of(norm), None, None]
     written = (value for value in inspect.unwrap(stock.forward).__code__.co_consts if type(value) is float)
-    epsilons = [*(name for name in settings if "eps" in name), *(value for value in written if 0 < value < 1e-2)]
+    epsilons: list[Any] = [
+        *(name for name in settings if "eps" in name),
+        *(value for value in written if 0 < value < 1e-2),
+    ]
     counts = [value for name, value in settings.items() if "group" in name and type(value) is int and value > 0]
     groups = sorted({1, *(each for count in counts if width % count == 0 for each in (count, width // count))})
     if gated:
