@@ -159,15 +159,15 @@ class _Patcher:
     def decide(self) -> None:
         self._each(norm_rule.form_of, self._norm)
         self._each(layer_rule.form_of, self._layer)
-        mlps = [module for module in self._names if isinstance(self._ask(mlp_rule.form_of, module), tuple)]
-        # The first layers' backward comes last, when memory is no longer short.
-        self._each(mlp_rule.form_of, functools.partial(self._mlp, {*mlps[: math.ceil(self._recompute * len(mlps))]}))
         self._each(experts.experts_variant, self._experts)
         self._each(mixers.mixer_variant, self._mixer)
         heads = {module: form for module in self._names if (form := self._head_form(module))}
         fused = {module: self._takes_loss(module, form) for module, form in heads.items()}
         for module in filter(base_rule.is_base, self._names):
             self._base(module)
+        mlps = [module for module in self._names if isinstance(self._ask(mlp_rule.form_of, module), tuple)]
+        # The first layers' backward comes last, when memory is no longer short.
+        self._each(mlp_rule.form_of, functools.partial(self._mlp, {*mlps[: math.ceil(self._recompute * len(mlps))]}))
         for module, form in heads.items():
             self._head(module, form, *fused[module])
         self._note_the_rest()

@@ -70,7 +70,7 @@ def note_flattened(model: nn.Module) -> None:
 
 def _endless(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Random values of any shape, in next to no memory."""
-    values: Tensor = torch.randn(sum(shape), dtype=dtype) * shape[-1] ** -0.5
+    values = torch.empty(sum(shape), dtype=dtype).normal_(std=shape[-1] ** -0.5)
     return values.as_strided(shape, [1] * len(shape))
 
 
