@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from popcorn import PopcornError
 from popcorn.hf.documents import DOCUMENTS, Documents
 from popcorn.kernels import attn
 from popcorn.kernels._precision import common_dtype
@@ -20,6 +21,11 @@ def attend(
     own: Callable[..., Any], module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
 ) -> Any:
     """One of transformers' attention functions, once it has the model's `own`."""
+    if attention_mask is not None and attention_mask.numel():
+        # A probe meets this, so such a model is never patched this way.
+        raise PopcornError(
+            f"{type(module).__name__} builds a mask of its own: patch with attn=False, attn_varlen=False"
+        )
     documents: Documents | None = options.pop(DOCUMENTS, None)
     steady, softcap, keys = options.pop(STEADY, None), options.get("softcap"), k.shape[2]
     if softcap is not None and module.config._attn_implementation == "sdpa":
