@@ -20,7 +20,9 @@ QUICK = [(CAUSAL, name) for name in TEXT.split()] + [(IMAGE_TEXT, name) for name
 @pytest.mark.parametrize(("kind", "model_type"), QUICK)
 def test_a_patched_type_is_like_the_unpatched_one(kind, model_type):
     result = sweep.compare(kind, model_type)
-    assert result.verdict in (sweep.ALIKE, sweep.REFUSED) and not result.skipped, str(result)
+    assert result.verdict == sweep.ALIKE and not result.skipped, str(result)
+    # This bamba has a z-loss, which reads the logits.
+    assert result.fused == (model_type != "bamba"), str(result)
 
 
 def test_what_ran_is_read_from_the_trace():

@@ -1,4 +1,4 @@
-"""Routes a transformers model's norms, rotary embedding, attention, gated MLP and loss through dispatch."""
+"""Routes a model's norms, rotary embedding, attention, gated MLP and loss through dispatch."""
 
 from popcorn.hf.patching import patch, unpatch
 from popcorn.hf.report import PatchReport, UnsupportedModelError
