@@ -207,3 +207,12 @@ def test_half_precision_keeps_its_dtypes_and_its_loss(model_type, precision):
     )
     assert {name: each.dtype for name, each in found.items()} == {name: each.dtype for name, each in expected.items()}
     torch.testing.assert_close(found["loss"], expected["loss"], rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("model_type", ["granite", "gpt_neox"])
+def test_a_model_that_keeps_its_own_forward_compiles_to_one_graph(model_type):
+    torch.compiler.reset()
+    stock, patched, _ = pair(model_type)
+    patched.compile(fullgraph=True, backend="eager")
+    inputs = miniature_inputs.text_batches(stock)["full"] | {"use_cache": False}
+    assert_alike(step(patched, inputs), step(stock, inputs), 1e-3)

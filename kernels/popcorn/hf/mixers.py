@@ -16,7 +16,7 @@ from popcorn.hf import mixer_calls as calls
 from popcorn.hf.documents import DOCUMENTS
 from popcorn.hf.mixer_packing import packing_of
 from popcorn.hf.mixer_probes import mixing_obstacle, stands_in_for
-from popcorn.hf.rebind import rebinding_obstacle, rebound
+from popcorn.hf.rebind import names_in, rebinding_obstacle, rebound
 from popcorn.hf.swap import Forward, stock_class
 from popcorn.hf.wrappers import closure_of, home
 
@@ -41,20 +41,11 @@ def _function_in(value: Any) -> Any:
     return value
 
 
-def _names(function: Any) -> set[str]:
-    """The globals and attributes that it reads."""
-
-    def within(code: types.CodeType) -> set[str]:
-        return set(code.co_names).union(*(within(each) for each in code.co_consts if isinstance(each, types.CodeType)))
-
-    return within(inspect.unwrap(function).__code__)
-
-
 def _globals_read(function: Any) -> dict[str, Any]:
     inner = inspect.unwrap(function)
     if not isinstance(inner, types.FunctionType):
         return {}
-    return {name: inner.__globals__[name] for name in sorted(_names(inner)) if name in inner.__globals__}
+    return {name: inner.__globals__[name] for name in sorted(names_in(inner)) if name in inner.__globals__}
 
 
 def _helpers(function: Any) -> dict[str, Any]:
@@ -108,7 +99,7 @@ def _with(function: Any, replacements: dict[str, Any], callers: tuple[Any, ...] 
     path = (*callers, function)
     helpers = {name: each for name, each in _helpers(function).items() if each not in path and _mixes(each)}
     changes: dict[str, Any] = {name: _with(each, replacements, path) for name, each in helpers.items()}
-    if "tensor_split" in _names(function):
+    if "tensor_split" in names_in(function):
         changes["torch"] = _WithoutIdleCopies()
     return rebound(function, **replacements, **changes)
 
@@ -125,9 +116,9 @@ def _with_no_heads_to_repeat(module: Any, methods: list[str]) -> Any:
     return copy
 
 
-def _forward(stock: Any, shares_heads: bool, by_reference: bool = False) -> Forward:
+def forward_on_ops(stock: Any, shares_heads: bool, by_reference: bool = False) -> Forward:
     on_ops = _on_ops(stock, shares_heads, by_reference)
-    methods = [name for name in _names(stock.forward) if inspect.isfunction(getattr(stock, name, None))]
+    methods = [name for name in names_in(stock.forward) if inspect.isfunction(getattr(stock, name, None))]
     first = list(inspect.signature(stock.forward).parameters)[1]
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -145,12 +136,12 @@ def mixer_forward(stock: Any, ops: tuple[str, ...], shares_heads: bool) -> Forwa
     """`ops` are those that it reaches. With `shares_heads`, the forward is kept from copying queries and keys for each
     value head, which the op does not need.
     """
-    return _forward(stock, shares_heads)
+    return forward_on_ops(stock, shares_heads)
 
 
 def _repeats_heads(module: Any) -> bool:
     grouped = getattr(module, "num_v_heads", 0) > getattr(module, "num_k_heads", 0) > 0
-    return grouped and "repeat_interleave" in _names(stock_class(module).forward)
+    return grouped and "repeat_interleave" in names_in(stock_class(module).forward)
 
 
 def _verdict(module: Any, reached: list[_Reached]) -> tuple[Any, ...] | str:
@@ -163,9 +154,9 @@ def _verdict(module: Any, reached: list[_Reached]) -> tuple[Any, ...] | str:
             return f"its {name} computes something that no op does"
     ops = tuple(sorted({op.name for _, name, _ in reached if (op := STAND_INS[name].op)}))
     theirs = _on_ops(stock, False, True)
-    if _repeats_heads(module) and not mixing_obstacle(module, _forward(stock, True, True), theirs):
+    if _repeats_heads(module) and not mixing_obstacle(module, forward_on_ops(stock, True, True), theirs):
         return ops, True
-    return mixing_obstacle(module, _forward(stock, False, True), theirs) or (ops, False)
+    return mixing_obstacle(module, forward_on_ops(stock, False, True), theirs) or (ops, False)
 
 
 def mixer_variant(module: Any) -> tuple[Any, ...] | str | None:

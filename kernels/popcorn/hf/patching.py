@@ -242,7 +242,7 @@ class _Patcher:
 
     def _prepare(self, real: Module, copy: Module) -> None:
         if real in self._mixers:
-            swap.swap(copy, swap.stock_class(copy), mixers._forward, self._mixers[real], True)
+            swap.swap(copy, swap.stock_class(copy), mixers.forward_on_ops, self._mixers[real], True)
 
     def _head_form(self, module: Module) -> Any:
         if head_rule.path_of(module) is None:

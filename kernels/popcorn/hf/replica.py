@@ -83,7 +83,7 @@ class _ThinLinear(nn.Linear):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return x @ self.down @ self.up
+        return torch.matmul(x @ self.down, self.up)
 
 
 class Replicator:
