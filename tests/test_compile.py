@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from popcorn import KERNELS
-from popcorn.backends.popcorn import MANIFEST
+from popcorn.backends.popcorn import MANIFEST, routed
 from popcorn.declare.plan import check_cases, dims_for, usual_case
 from popcorn.declare.samples import draw
 from popcorn.kernels._attention_limits import HALF_PRECISION
@@ -16,12 +16,12 @@ from popcorn.measure.trial import as_outputs, random_like
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
 # Building C++ takes seconds an op, so on a CPU the others stop at the traced forward and backward graphs.
 WITH_INDUCTOR = ("rms_norm", "rope", "linear_cross_entropy", "gla")
-READ_ON_THE_HOST = ("attn_varlen", "momoe")
+READ_ON_THE_HOST = ("attn_varlen", "momoe", "experts")
 # These calls are in float32. test_attention_layouts.py compiles the attention kernels.
 CALLS = [(name, None) for name in KERNELS] + [
     (each.op, f"popcorn:{each.variant}" if each.variant else "popcorn")
     for each in MANIFEST.adapters
-    if HALF_PRECISION not in each.limits
+    if HALF_PRECISION not in each.limits and routed.IN_BFLOAT16 not in each.limits
 ]
 FIRST_PARTY = {each.op for each in MANIFEST.adapters}
 FULL_GRAPHS = [pytest.param(*call, marks=() if call[0] in FIRST_PARTY else pytest.mark.slow) for call in CALLS]

@@ -132,6 +132,10 @@ def test_pickled_ops_records_and_cases_open_and_so_does_a_workload():
         assert cases["rms_norm"].case.dtypes == {"x": "bfloat16", "weight": "float32"}
 
         from popcorn.dispatch.workload import read_workload
+        # The op has since gained a dim and an option, which the file's case takes at their defaults.
+        rule = cases["gated_delta_rule"]
+        added = {"dims": rule.case.dims | {"value_heads": 2}, "options": rule.case.options | {"normalize_qk": False}}
+        cases["gated_delta_rule"] = rule._replace(case=rule.case._replace(**added))
         assert {item.op: item for item in read_workload("workload.jsonl")} == cases
     """)
 
@@ -216,7 +220,7 @@ def test_choices_frozen_on_hopper_bind_and_edited_kernels_need_new_evidence():
         def expect(for_edited):
             outcomes = {each.item.op: outcome(each) for each in settings.frozen.choices}
             edited = dict.fromkeys(["cross_entropy", "geglu", "rms_norm", "rope", "softmax", "swiglu"], for_edited)
-            assert outcomes == edited | {"gla": "popcorn", "gated_delta_rule": "popcorn"}, outcomes
+            assert outcomes == edited | {"gla": "popcorn", "gated_delta_rule": for_edited}, outcomes
 
         # Whether today's passes are fresh is for the release to check.
         popcorn.implementations.definition.OpDefinition.staleness = lambda *args: None

@@ -15,6 +15,7 @@ from popcorn.measure.trial import as_outputs
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
 SEQ, HEADS, KEYS = 7, 3, 4
 DIMS = {"seq": SEQ, "heads": HEADS, "key_dim": KEYS, "value_dim": 5, "hidden": 5, "channels": 5, "width": 3}
+DIMS["value_heads"] = HEADS
 EYE, HEAD = torch.eye(KEYS, dtype=torch.float64), torch.arange(HEADS, dtype=torch.float64)
 
 

@@ -73,7 +73,7 @@ def test_flops_are_counted_on_tiny_inputs_however_long_an_ops_checks_are(monkeyp
     assert 0 < max(case.dims["seq"] for case in drawn) <= 16
 
 
-@pytest.mark.parametrize("name", [name for name in popcorn.KERNELS if name not in FORMULAS or name == "momoe"])
+@pytest.mark.parametrize("name", [n for n in popcorn.KERNELS if n not in FORMULAS or n in ("momoe", "experts")])
 def test_a_count_is_what_torchs_counter_finds_in_the_reference(name):
     spec = popcorn.KERNELS[name].spec
     for item in check_cases(spec, "cpu")[:2]:

@@ -1,11 +1,11 @@
 """Compiles, with no GPU, every kernel that a set of calls would launch. Run as a script, outside the interpreter.
 
-python ahead_of_time.py usual|checks|worst|sweep|lengths|attention CAPABILITY ...
+python ahead_of_time.py usual|checks|worst|sweep|lengths|attention|experts CAPABILITY ...
 
 `usual` and `checks` compile a model's calls and the check cases whole. `worst` and `sweep` stop once shared memory is
 laid out, and take the tiles and dtypes that need the most of it, or all. A kernel that needs too much is an error.
 `lengths` stops there too, and makes a training step's calls at many lengths. `attention` does so for the kernels
-that `usual`, `worst` and `lengths` leave out, at the widest head.
+that `usual`, `worst` and `lengths` leave out, at the widest head, and `experts` for that op's.
 """
 
 import gc
@@ -114,7 +114,7 @@ def sizes(spec, every):
     if "vocab" in spec.dims:
         counts = (4, configs.LOSS_FEW_ROWS) if every else (4,)
         return [dims_for(spec, tokens, {"hidden": 16, "vocab": 32768}) for tokens in counts]
-    if "head_dim" in spec.dims:
+    if "head_dim" in spec.dims or "channels" in spec.dims:
         return [dims_for(spec, 4, model) for model in spec.sizes.models[: None if every else 1]]
     widest = {"softmax": [32768], "swiglu": [4096], "geglu": [4096]}.get(spec.name, [6144, 40000])
     widths = [*configs.SOFTMAX, 40000] if every and spec.name not in ("swiglu", "geglu") else widest
@@ -158,7 +158,16 @@ def attention(spec, every=False):
         yield usual_case(spec, dims, "bfloat16", True, {"causal": window != 1, "window_size": window})
 
 
+def experts(spec):
+    """With biases and a clamp, at lengths on both sides of a tile's height."""
+    changes = {"gate_up_bias": True, "down_bias": True, "interleaved": True, "limit": 7.0}
+    for tokens, top_k in [(48, 2), (1, 1), (17, 3), (2051, 16)]:
+        dims = dims_for(spec, tokens, {"hidden": 256, "intermediate": 256, "experts": 16, "top_k": top_k})
+        yield usual_case(spec, dims, "bfloat16", True, changes)
+
+
 CALLS = {
+    "experts": experts,
     "attention": attention,
     "lengths": lengths,
     "usual": usual,
@@ -176,6 +185,8 @@ if __name__ == "__main__":
 
     variants = {"attention": ["triton"], "sweep": [None, "triton"], "checks": [None, "triton"]}.get(calls, [None])
     adapters = [adapter for adapter in MANIFEST.adapters if not adapter.plain_torch and adapter.variant in variants]
+    if calls not in ("sweep", "checks"):
+        adapters = [adapter for adapter in adapters if (adapter.op == "experts") == (calls == "experts")]
     for capability, adapter in itertools.product(map(int, capabilities), adapters):  # noqa: B007 - read above
         op = popcorn.KERNELS[adapter.op]
         impl = op.definition.named(f"popcorn:{adapter.variant}" if adapter.variant else "popcorn")

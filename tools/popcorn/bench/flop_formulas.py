@@ -79,6 +79,13 @@ def _experts(case: Case) -> int:
     return gate_and_up + _product(each, case, {"x", "gate_weight", "up_weight"}, {"down_weight"})
 
 
+def _routed(case: Case) -> int:
+    dims = case.dims
+    each = dims["..."] * dims["top_k"] * dims["hidden"] * dims["intermediate"]
+    gate_and_up = _product(2 * each, case, {"x"}, {"gate_up_weight"})
+    return gate_and_up + _product(each, case, {"x", "gate_up_weight", "gate_up_bias"}, {"down_weight"})
+
+
 FORMULAS: dict[str, Callable[[Case], int]] = {
     **dict.fromkeys(("attn", "forgetting_attn", "wall_attn", "based", "rebased"), _masked),
     "attn_varlen": _packed,
@@ -86,6 +93,7 @@ FORMULAS: dict[str, Callable[[Case], int]] = {
     "nsa_compression": _finished_blocks,
     "multi_token_attention": _convolved,
     "momoe": _experts,
+    "experts": _routed,
 }
 
 

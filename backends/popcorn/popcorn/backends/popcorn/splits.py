@@ -10,6 +10,7 @@ from torch import Tensor
 
 from popcorn.backends.popcorn import glu, linear_loss, logprobs, loss, mlp, norm, rotary, softmax
 from popcorn.backends.popcorn.lora import mlp as lora_mlp
+from popcorn.backends.popcorn.routed import split as experts
 from popcorn.declare.spec import Arguments
 from popcorn.declare.split import Backward, Names, Split
 from popcorn.kernels._adapting import product_dtype
@@ -276,5 +277,6 @@ SPLITS = {
     "linear_logprobs": _logprobs(),
     "swiglu_mlp": _mlp(),
     "momoe": _mlp(),
+    "experts": experts.SPLIT,
     "lora_mlp": _lora_mlp(),
 }

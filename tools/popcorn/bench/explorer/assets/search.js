@@ -3,6 +3,7 @@
 const OTHER_NAMES = new Map([
   ["attn", "flash_attention sdpa scaled_dot_product_attention"],
   ["attn_varlen", "flash_attention packed"],
+  ["experts", "moe mixture_of_experts"],
   ["linear_cross_entropy", "fused_linear_cross_entropy"],
   ["momoe", "moe mixture_of_experts"],
   ["rope", "rotary"],
