@@ -9,6 +9,7 @@ import pytest
 def local_cache(tmp_path, monkeypatch):
     """Each test starts as a new process would: an empty local cache, no decisions, and no warning given yet."""
     from popcorn import notices
+    from popcorn.call.first_use import first_use
     from popcorn.call.settings import settings
     from popcorn.implementations import catalog
     from popcorn.selection.objective import Objective
@@ -16,6 +17,9 @@ def local_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("POPCORN_CACHE_DIR", str(tmp_path / "cache"))
     for variable in ("VALIDATE", "BENCH", "SKIP_REPORTS", "OBJECTIVE", "FROZEN", "TRACE", "UNSLOTH"):
         monkeypatch.delenv(f"POPCORN_{variable}", raising=False)
+    monkeypatch.setenv("POPCORN_CHECK_ON_FIRST_USE", "0")
+    first_use.reset()
+    first_use.forecasts.clear()
     for name, value in {"process_objective": Objective(), "frozen": None, "traces": (), "_variables": {}}.items():
         monkeypatch.setattr(settings, name, value)
     monkeypatch.setattr(notices, "_given", set())
@@ -91,8 +95,8 @@ class Hopper:
         place = Environment("Another GPU", "Another GPU", arch, "2.13.0", "3.7.1")
         versions = {"torch": "2.13.0", "triton": "3.7.1"} | (libraries or {})
         self._patch("popcorn.implementations.backends.library_version", lambda names: versions.get(names[0]))
-        for module in ("candidates", "ranker"):
-            self._patch(f"popcorn.selection.{module}.environment_of", lambda device: place)
+        for module in ("selection.candidates", "selection.ranker", "call.first_use"):
+            self._patch(f"popcorn.{module}.environment_of", lambda device: place)
         chooser = self._choosers.setdefault((name, arch, str(versions)), Chooser(KERNELS[name].definition))
         return chooser.explain(case, torch.device("cuda", 0), None, criteria)
 

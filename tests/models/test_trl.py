@@ -125,6 +125,16 @@ def test_losses_metrics_and_gradients_are_trls_own(make, method, early, settings
     assert "attn_varlen" in ops or settings.get("kind") == "gemma2"
 
 
+@pytest.mark.parametrize("method", ["SFT", "GRPO"])
+def test_tuning_changes_neither_the_training_nor_its_metrics(make, method, monkeypatch):
+    monkeypatch.setattr("popcorn.bench.tune._in_workers", lambda *args: [])
+    monkeypatch.setattr("popcorn.bench.tune._in_this_process", lambda *args: ([], []))
+    popcorn.patch((tuned := make(method)).model)
+    choices = popcorn.tune(tuned).choices
+    assert {bool(each.case.grad) for each in choices if each.op == "linear_logprobs"} == {True, False}
+    assert_trains_alike(tuned, make(method, early=True))
+
+
 @pytest.mark.parametrize(
     ("method", "settings"), [("DPO", {"use_weighting": True}), ("SFT", {"loss_type": "dft"})], ids=["wpo", "dft"]
 )

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 import torch
 
+from popcorn.call.first_use import Call, first_use
 from popcorn.call.settings import settings
 from popcorn.declare.case import Case
-from popcorn.errors import DispatchError, UnvalidatedWarning
+from popcorn.errors import BackendVersionError, DispatchError, FallbackWarning, UnvalidatedWarning
 from popcorn.evidence.admission import Admission, admit
 from popcorn.evidence.environment import environment_of
 from popcorn.evidence.index import EvidenceIndex
@@ -58,10 +59,13 @@ class Chooser:
         """What to try, best first, ending with the reference. A frozen choice comes alone."""
         if settings.frozen is not None:
             return [self._frozen(case, device, criteria)]
+        if not measuring.active:
+            first_use.before(Call(self._op, case, device, criteria))
         order, is_new = self.ranker.order(case, device, criteria)
         if is_new:
             _log.debug("%s%s runs %s", self._op, case, order[0].name)
-            if not criteria.compiled and (doubt := self.ranker.doubt(case, device, criteria)):
+            self._mention_skipped_libraries(device)
+            if not (criteria.compiled or first_use.has_warned) and (doubt := self.ranker.doubt(case, device, criteria)):
                 warn_once(UnvalidatedWarning, doubt.message, topic=doubt.topic)
         return order
 
@@ -96,11 +100,20 @@ class Chooser:
             return self.ranker.explain(
                 case, device, criteria, frozen, f"the choice is frozen in {settings.frozen.path}"
             )
-        return self.ranker.explain(case, device, criteria)
+        nominee = first_use.nominee(Call(self._op, case, device, criteria))
+        return self.ranker.explain(case, device, criteria, nominee=nominee)
 
     def note(self, case: Case | None, device: torch.device | None, ran: str, fallback: str = "") -> None:
         for trace in () if measuring.active else settings.traces:
             trace.note(self.definition.spec, case, device, ran, fallback)
+
+    def _mention_skipped_libraries(self, device: torch.device) -> None:
+        """One that is installed was meant to be used."""
+        for impl in self.definition.implementations.values():
+            if (manifest := impl.manifest) and device.type in manifest.devices and not impl.withheld():
+                refusal = impl.machine_refusal(device)
+                if refusal and refusal.error is BackendVersionError:
+                    warn_once(FallbackWarning, f"{manifest.name}'s kernels are not used: it {refusal.reason}")
 
     def _admit(self, impl: Implementation, case: Case, device: torch.device, must_repeat: bool = False) -> Admission:
         return admit(self.index.of(impl.name), case, environment_of(device), must_repeat)

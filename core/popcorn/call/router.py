@@ -11,6 +11,7 @@ from torch import Tensor
 
 from popcorn.call import recompute, sharded
 from popcorn.call.chooser import Chooser, current_criteria, measuring
+from popcorn.call.first_use import first_use
 from popcorn.call.scope import Scope
 from popcorn.call.settings import settings
 from popcorn.checks.in_process import InProcessChecks
@@ -121,7 +122,7 @@ class Router:
             if ranked and impl.name == REFERENCE and self.chooser.ranker.is_unmeasured(case, device, criteria):
                 fallback = "no evidence"
             self.chooser.note(None if empty else case, device, impl.name, fallback)
-        self._remember(key, run := impl.load(), generation)
+        self._remember(None if first_use.is_postponing(device) else key, run := impl.load(), generation)
         return result, run
 
     def lean(self, key: Any, arguments: Arguments) -> tuple[bool, Any]:

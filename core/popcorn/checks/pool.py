@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import time
 from collections import deque
 from collections.abc import Container, Generator, Iterator, Sequence
@@ -19,12 +20,16 @@ from popcorn.errors import PopcornError
 from popcorn.evidence.record import Record, Status
 from popcorn.implementations.catalog import definition_of
 
-_CONTEXT_BYTES = 2**30
+CONTEXT_BYTES = 2**30
 # Time for the work that paused workers had already queued on the GPU to end.
 _DRAIN_SECONDS = 0.1
 _POLL_SECONDS = 0.05
 # The share of a budget that is kept for timing what has been checked.
 _TIMING_SHARE = 0.12
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Outcome(NamedTuple):
@@ -102,7 +107,7 @@ class DevicePool:
         self._unusable: set[str] = set()
         self._room = math.inf
         if device.type == "cuda":
-            self._room = 0.9 * torch.cuda.mem_get_info(device)[0] - workers * _CONTEXT_BYTES
+            self._room = 0.9 * torch.cuda.mem_get_info(device)[0] - workers * CONTEXT_BYTES
         self._lock = DeviceLock(device)
 
     @property
@@ -151,9 +156,7 @@ class DevicePool:
     def _fits(self, memory: int) -> bool:
         """A task that is larger than the room runs when nothing else that is large does."""
         used = sum(slot.memory for slot in self._slots)
-        return (
-            used + memory <= self._room or memory < _CONTEXT_BYTES / 2 or used < len(self._slots) * _CONTEXT_BYTES / 8
-        )
+        return used + memory <= self._room or memory < CONTEXT_BYTES / 2 or used < len(self._slots) * CONTEXT_BYTES / 8
 
     def _time(self, slot: _Slot) -> None:
         assert slot.process is not None
@@ -186,7 +189,7 @@ class DevicePool:
                 slot.process = Process(self._device, self._modules)
             if slot.process is not None and slot.idle and slot.checks:
                 memory = slot.checks[0].memory
-                if self._fits(memory) and not (held_up and memory > 2 * _CONTEXT_BYTES):
+                if self._fits(memory) and not (held_up and memory > 2 * CONTEXT_BYTES):
                     slot.process.send(Order(slot.checks.popleft()), self._timeout)
 
     def awaited(self) -> list["Connection[Any, Any]"]:

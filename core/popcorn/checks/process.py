@@ -12,7 +12,7 @@ from multiprocessing import Pipe
 
 import torch
 
-from popcorn.checks.tasks import Order, Reply
+from popcorn.checks.tasks import FIRST_USE_SWITCH, Order, Reply
 from popcorn.evidence.record import scrub
 
 _START_SECONDS = 600.0
@@ -26,10 +26,12 @@ class Process:
         self.connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         inherited = {name: value for name, value in os.environ.items() if name not in _CALLERS_OWN}
+        # A kernel under test may call ops, which must not start workers of their own.
+        ours = {"PYTHONPATH": os.pathsep.join(sys.path), FIRST_USE_SWITCH: "0"}
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-c", "from popcorn.checks.worker import main; main()", str(theirs.fileno())],
             # The workers are the parallelism, so Inductor needs no pool of its own.
-            env={"TORCHINDUCTOR_COMPILE_THREADS": "1"} | inherited | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env={"TORCHINDUCTOR_COMPILE_THREADS": "1"} | inherited | ours,
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=self._log,

@@ -3,8 +3,13 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from popcorn.declare.case import Case, dtype_named
 from popcorn.declare.plan import Planned
+from popcorn.declare.spec import OpSpec
 from popcorn.evidence.record import Record
+from popcorn.measure.probe import WHOLE_LIMIT
+
+FIRST_USE_SWITCH = "POPCORN_CHECK_ON_FIRST_USE"
 
 
 @dataclass(frozen=True)
@@ -39,3 +44,14 @@ class Reply(NamedTuple):
     record: Record | None = None
     spent: bool = False
     problem: str = ""
+
+
+def memory_for(spec: OpSpec, case: Case) -> tuple[int, int]:
+    """For a kernel and for the reference: inputs, guarded copies, results, temporaries and the judge's float64 work."""
+    counts = spec.element_counts(case)
+    size = dtype_named(next(iter(case.dtypes.values()))).itemsize
+    copies = sum(counts) * size * (6 if case.grad else 3)
+    sampled = sum(min(count, WHOLE_LIMIT) for count in counts)
+    whole = sum(count for count, p in zip(counts, spec.present(case), strict=False) if not spec.has_length(p))
+    judging = 64 * sampled + 32 * whole
+    return copies + judging, 2 * copies + judging

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from popcorn.declare.case import Case
+from popcorn.declare.short_case import short_case
+from popcorn.declare.spec import OpSpec
 from popcorn.evidence.cache import Entry
 from popcorn.evidence.environment import Environment
 from popcorn.evidence.findings import Evidence, Finding, Findings
@@ -33,6 +35,13 @@ def admit(evidence: Evidence, case: Case, environment: Environment, deterministi
     covering = [each for each in found.passes.get(call.kind, ()) if each.entry.thorough and call.covered_by(each.entry)]
     if lack := next(_lacks(call, found, covering), None):
         return Admission(lack, unmeasured=True)
+    if not found.timed and evidence.elsewhere(environment):
+        # All that is known here comes from checks on first use, which are few.
+        if untried := [each for each, there in _untried(evidence, call, environment) if _blocks(each, call, there)]:
+            where = f"{untried[0].entry.environment.arch} ({_size(untried[0].entry)})"
+            return Admission(f"{untried[0].entry.status} on {where}, which is not tried here", unmeasured=True)
+        if not (covering := _at_own_widths(evidence.spec, case, covering)):
+            return Admission("no pass at these widths", unmeasured=True)
     if reason := _outgrown(call, found, evidence.baseline.on(environment)):
         return Admission(reason)
     if deterministic and any(each.entry.grad <= bool(case.grad) for each in found.unrepeatable):
@@ -41,6 +50,25 @@ def admit(evidence: Evidence, case: Case, environment: Environment, deterministi
         return Admission("has not been seen to repeat bit for bit", unmeasured=True)
     proof = min(covering, key=lambda each: (each.remoteness, call.distance(each.entry)))
     return Admission(evidence.caution(case) or "", proof)
+
+
+def failures_to_try(evidence: Evidence, case: Case, environment: Environment) -> list[Entry]:
+    """Those of other architectures that concern this call, and whose cases have no record here."""
+    return [each.entry for each, _ in _untried(evidence, Position(evidence.spec, case), environment)]
+
+
+def _untried(evidence: Evidence, call: Position, environment: Environment) -> Iterator[tuple[Finding, Findings]]:
+    here = evidence.on(environment)
+    for there in map(evidence.on, evidence.elsewhere(environment)):
+        for failure in there.failures:
+            entry = failure.entry
+            if (entry.breach or _concerns(entry, call)) and not here.has(entry.kind, entry.dims, entry.thorough):
+                yield failure, there
+
+
+def _at_own_widths(spec: OpSpec, case: Case, passes: list[Finding]) -> list[Finding]:
+    widths = [spec.fixed_dims(each.dims) for each in (case, short_case(spec, case)) if each]
+    return [each for each in passes if spec.fixed_dims(each.entry.dims) in widths]
 
 
 def _blocks(failure: Finding, call: Position, found: Findings) -> bool:

@@ -20,6 +20,10 @@ class Environment(NamedTuple):
     torch: str
     triton: str
 
+    @property
+    def is_gpu(self) -> bool:
+        return self.arch.startswith(("sm_", "gfx"))
+
     def __str__(self) -> str:
         return f"{self.model}, torch {self.torch}" + (f", triton {self.triton}" if self.triton else "")
 

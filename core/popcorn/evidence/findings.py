@@ -1,12 +1,12 @@
 """What is stored about one implementation of an op, and how it bears on an environment."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from popcorn.declare.case import Case
-from popcorn.declare.spec import OpSpec
+from popcorn.declare.spec import Dims, OpSpec
 from popcorn.evidence.cache import Entry
 from popcorn.evidence.environment import Environment
 from popcorn.evidence.record import FAILURES, Timing
@@ -61,6 +61,11 @@ class Findings:
         self.out_of_memory = [each for each in self.fresh if each.entry.status == "oom"]
         self.unrepeatable = [each for each in self.fresh if each.entry.repeats is False]
 
+    def has(self, kind: str, dims: Dims, thorough: bool) -> bool:
+        """Whether that case has had its check, whatever came of it."""
+        entries = (each.entry for each in self.fresh if each.entry.kind == kind and each.entry.dims == dims)
+        return any(entry.settles(thorough, timed=False) for entry in entries)
+
     def _overturned(self, failure: Finding) -> bool:
         """By a pass at its own case. If the code is the same, that shows only that a wrong result is intermittent."""
         entry = failure.entry
@@ -76,7 +81,7 @@ class Findings:
 
 class Evidence:
     """`library` is the version in use, `caution` gives a known fault that a case could meet, and `baseline` is the
-    reference's evidence.
+    reference's evidence. With `per_release`, a pass speaks only for the version of the library that earned it.
     """
 
     def __init__(
@@ -86,21 +91,33 @@ class Evidence:
         library: str = "",
         caution: Callable[[Case], str | None] = lambda case: None,
         baseline: "Evidence | None" = None,
+        per_release: bool = False,
     ) -> None:
         self.spec, self.stored, self.caution, self.baseline = spec, list(stored), caution, baseline or self
-        self._library = library
+        self._library, self._per_release = library, per_release
+        places = (each.entry.environment for each in self.stored)
+        self._architectures = Counter((place.arch, place.is_gpu) for place in places)
         self._by_environment: dict[Environment, Findings] = {}
 
     def on(self, environment: Environment) -> Findings:
-        """Evidence never crosses architectures."""
+        """That of this architecture alone."""
         if environment not in self._by_environment:
             near = [each for each in self.stored if each.entry.environment.arch == environment.arch]
             found = [
-                Finding(entry, self._remoteness(entry, environment), origin, steady, stale)
+                Finding(entry, self._remoteness(entry, environment), origin, steady, stale or self._outdated(entry))
                 for (entry, origin, stale), steady in zip(near, _steadied(near), strict=True)
             ]
             self._by_environment[environment] = Findings(found)
         return self._by_environment[environment]
+
+    def elsewhere(self, environment: Environment) -> list[Environment]:
+        """The other GPU architectures that it was measured on, the best covered first. They hint, and admit nothing."""
+        others = (arch for (arch, gpu), _ in self._architectures.most_common() if gpu and arch != environment.arch)
+        return [environment._replace(arch=arch) for arch in others] if environment.is_gpu else []
+
+    def _outdated(self, entry: Entry) -> str | None:
+        theirs, ours = (version.partition("+")[0] for version in (entry.library, self._library))
+        return f"its library went from {theirs} to {ours}" if self._per_release and ours not in ("", theirs) else None
 
     def _remoteness(self, entry: Entry, here: Environment) -> int:
         there = entry.environment

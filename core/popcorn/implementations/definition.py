@@ -79,7 +79,7 @@ class OpDefinition:
             old_failures = (each for each in stored if each.stale and each.entry.status in FAILURES)
             moot = [each for each in old_failures if not self.takes(name, each.entry.kind, each.entry.dims)]
             stored = [each for each in stored if each not in moot]
-            return Evidence(self.spec, stored, impl.library, impl.caution, baseline)
+            return Evidence(self.spec, stored, impl.library, impl.caution, baseline, impl.wraps_library)
 
         return evidence
 

@@ -17,6 +17,7 @@ from popcorn.declare.manifest import Caution, Limit, Manifest
 from popcorn.declare.spec import OpSpec
 from popcorn.declare.split import Split
 from popcorn.errors import BackendUnavailableError, DeclarationError
+from popcorn.evidence.environment import TRITON_DISTRIBUTIONS
 from popcorn.evidence.fingerprints.fingerprint import Fingerprint, of_adapter, of_function
 from popcorn.evidence.record import REFERENCE
 from popcorn.evidence.store import switched_on
@@ -32,6 +33,8 @@ class Implementation:
     manifest: Manifest | None = None
     compiles_reference = False
     has_split = False
+    # Its kernels are another project's, so that each release of it brings other code.
+    wraps_library = False
     # Empty for the reference, whose fingerprint every record carries anyway.
     code = Fingerprint(str)
 
@@ -153,6 +156,7 @@ class Adapted(Implementation):
         self._module, _, self._attribute = f"{package}.{entry}".partition(":")
         self._spec, self._package = spec, package
         self.compiles_reference = entry == manifest.any_op
+        self.wraps_library = manifest.distributions[0] not in ("torch", *TRITON_DISTRIBUTIONS)
         self.has_split = manifest.splits is not None and name == manifest.name
         self._splits = f"{package}.{manifest.splits}"
         self._loaded: Callable[..., Any] | None = None

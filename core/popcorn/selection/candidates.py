@@ -11,7 +11,7 @@ from popcorn.evidence.admission import admit
 from popcorn.evidence.cache import Entry
 from popcorn.evidence.cost import cost_us, scaled
 from popcorn.evidence.environment import Environment, environment_of
-from popcorn.evidence.findings import Finding, Findings
+from popcorn.evidence.findings import Evidence, Finding, Findings
 from popcorn.evidence.index import Lookup
 from popcorn.evidence.position import Position
 from popcorn.evidence.record import REFERENCE, Timing
@@ -144,9 +144,8 @@ def assess_on(
     evidence_of: Lookup, impl: Implementation, call: Position, place: Environment, deterministic: bool
 ) -> Candidate:
     """For a machine that has its library, which need not be this one."""
-    baseline = evidence_of(REFERENCE).on(place)
     if impl.name == REFERENCE:
-        timed = next(iter(_nearest_timings(call, baseline)), None)
+        timed = next(iter(_timings(call, evidence_of(REFERENCE), place)[0]), None)
         timing, unit = _expected(call, timed, _scaling(call, timed)) if timed else (None, 1.0)
         return Candidate(impl, timed_by=timed, cost=1.0, expected=timing, unit_us=unit)
     if reason := impl.withheld():
@@ -155,9 +154,28 @@ def assess_on(
     admission = admit(evidence, call.case, place, deterministic)
     if admission.proof is None:
         return Candidate(impl, admission.objection, admission.unmeasured, failed=bool(admission.failure))
-    candidate = Candidate(impl, admitted_by=admission.proof)
-    if not (timings := _nearest_timings(call, evidence.on(place))):
+    return _priced(Candidate(impl, admitted_by=admission.proof), evidence, call, place)
+
+
+def if_it_passed(evidence_of: Lookup, candidate: Candidate, call: Position, place: Environment) -> Candidate:
+    """As it would rank after a check here. One that lacks more than that, or was never timed, stays out."""
+    # No short check speaks for offsets past 32 bits.
+    if not candidate.unmeasured or candidate.admitted_by or call.size.huge:
+        return candidate
+    return _priced(Candidate(candidate.impl), evidence_of(candidate.impl.name), call, place)
+
+
+def _timings(call: Position, evidence: Evidence, place: Environment) -> tuple[list[Finding], Environment]:
+    """This architecture's, or else another's; and which that is."""
+    found = ((_nearest_timings(call, evidence.on(each)), each) for each in (place, *evidence.elsewhere(place)))
+    return next((each for each in found if each[0]), ([], place))
+
+
+def _priced(candidate: Candidate, evidence: Evidence, call: Position, place: Environment) -> Candidate:
+    timings, timed_on = _timings(call, evidence, place)
+    if not timings:
         return replace(candidate, objection="passed, but is not timed near this size", unmeasured=True)
+    baseline = evidence.baseline.on(timed_on)
     # An option that slows the reference does so in any company.
     return min((_against_reference(call, candidate, each, baseline) for each in timings), key=lambda each: each.cost)
 

@@ -11,7 +11,10 @@ from popcorn.selection.objective import NEAR_TIE
 
 @dataclass(frozen=True)
 class Explanation:
-    """`candidates` has the ones that are in first, best first. Print it to read the reasons."""
+    """`candidates` has the ones that are in first, best first. Print it to read the reasons.
+
+    `nominee` is checked on first use, and then runs in place of `backend` if it passes.
+    """
 
     op: str
     backend: str
@@ -19,6 +22,7 @@ class Explanation:
     device: str
     candidates: tuple[Candidate, ...] = ()
     notes: tuple[str, ...] = ()
+    nominee: str | None = None
 
     def __repr__(self) -> str:
         lines = [f"{self.op}{self.case or ''} on {self.device} runs {self.backend}"]

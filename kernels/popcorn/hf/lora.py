@@ -4,7 +4,7 @@ PEFT's layers are read at each call and never changed, so adapters may come, go 
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,19 @@ def obstacles(module: Module) -> dict[str, str | None]:
     """For each projection that has a LoRA adapter now, why PEFT's own forward would run."""
     layers = {name: each for name, each in module.named_children() if name in _PROJECTIONS and hasattr(each, "lora_A")}
     return {name: state if isinstance(state := read(layer), str) else None for name, layer in layers.items()}
+
+
+def foreseen(module: Module, x: Callable[[int], Tensor], gate: str) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """The ops that its adapters would call now, with their arguments. `x` makes an input of a given width."""
+    states = {name: read(layer) for name, layer in module.named_children() if name in _PROJECTIONS}
+    adapted = {name: state for name, state in states.items() if type(state) is Adapted}
+    for op, names, last in ((lora_qkv, _QKV, ()), (lora_mlp, _MLP, (gate,))):
+        if layers := _sharing(adapted, names):
+            yield op.name, (x(layers[0].a.shape[1]), *(each for layer in layers for each in layer[:3]), 1.0, *last)
+            adapted = {name: layer for name, layer in adapted.items() if name not in names}
+    for layer in adapted.values():
+        given = x(layer.a.shape[1])
+        yield lora_linear.name, (given, *layer[:4], given if layer.dropout else None)
 
 
 def _adapted(module: Module) -> dict[str, Adapted]:

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from popcorn import KERNELS
+from popcorn import KERNELS, Explanation
 from popcorn.call.chooser import current_criteria
 from popcorn.declare.plan import dims_for, usual_case
 from popcorn.evidence.environment import default_device, environment_of
 
 TOKENS = 8192
-_LEAN = (
+LEAN = (
     "experts",
     "causal_conv1d",
     "gated_delta_rule",
@@ -44,10 +44,7 @@ class Widths(NamedTuple):
     @staticmethod
     def of(model: Any) -> "Widths | None":
         """A size that the model does not state is 0."""
-        config = next(
-            (each.config for each in model.modules() if hasattr(vars(each).get("config"), "model_type")), None
-        )
-        text = config and config.get_text_config(decoder=True)
+        text = text_config(model)
         if not (weights := list(model.parameters())):
             return None
         names = (
@@ -78,18 +75,22 @@ class Widths(NamedTuple):
         return str(self.dtype).removeprefix("torch.")
 
 
+def text_config(model: Any) -> Any:
+    config = next((each.config for each in model.modules() if hasattr(vars(each).get("config"), "model_type")), None)
+    return config and config.get_text_config(decoder=True)
+
+
 def _size(config: Any, name: str) -> int:
     size = vars(config).get(config.attribute_map.get(name, name)) if config else None
     return size if type(size) is int else 0
 
 
-def choices(widths: Widths, switches: Iterable[str]) -> dict[str, str]:
-    """By op, the implementation's name."""
+def choices(widths: Widths, switches: Iterable[str]) -> dict[str, Explanation]:
     names = [op for switch in switches for op in (_LORA if switch == "lora" else (switch,)) if op in KERNELS]
     return {name: _choice(name, widths) for name in names}
 
 
-def _choice(name: str, widths: Widths) -> str:
+def _choice(name: str, widths: Widths) -> Explanation:
     op, known = KERNELS[name], widths._asdict()
     known |= {"normalized_shape": widths.hidden, "hidden": widths.intermediate if "glu" in name else widths.hidden}
     fixed = {dim: known.get(dim) or size for dim, size in op.spec.sizes.models[0].items()}
@@ -100,6 +101,4 @@ def _choice(name: str, widths: Widths) -> str:
         case = case._replace(dtypes=case.dtypes | dict.fromkeys(adapters, "float32"))
     router = op._router
     router.look()
-    return router.chooser.explain(
-        case, widths.place(), router.scope.current(), current_criteria(lean=name in _LEAN)
-    ).backend
+    return router.chooser.explain(case, widths.place(), router.scope.current(), current_criteria(lean=name in LEAN))

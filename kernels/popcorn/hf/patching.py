@@ -9,7 +9,21 @@ from typing import Any
 from torch.nn import Embedding, Module
 
 from popcorn import ArgumentError
-from popcorn.hf import attention, experts, head, lora, mask, mixers, mlp, norms, own_head, swap, tokenwise, trainers
+from popcorn.hf import (
+    attention,
+    experts,
+    forecast,
+    head,
+    lora,
+    mask,
+    mixers,
+    mlp,
+    norms,
+    own_head,
+    swap,
+    tokenwise,
+    trainers,
+)
 from popcorn.hf.layers import DENSE, FLAT, LAYOUTS, attentions_in, layers_of
 from popcorn.hf.outlook import Widths
 from popcorn.hf.probe import probing
@@ -104,6 +118,7 @@ def patch(
         )
     patcher.apply()
     trainers.remember(model, options, patcher.report)
+    forecast.announce(model, patcher.report)
     return patcher.report
 
 
@@ -114,6 +129,7 @@ def unpatch(model: Any) -> None:
     if not isinstance(model, Module):
         raise ArgumentError(f"unpatch: expected a model, got {type(model).__name__}")
     for module in model.modules():
+        forecast.withdraw(module)
         if swap.is_swapped(module):
             trainers.forget(module)
             swap.restore(module)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from popcorn import PopcornError
+from popcorn import Explanation, PopcornError
 from popcorn.evidence.record import REFERENCE
 from popcorn.hf.outlook import Widths, choices
 
@@ -29,7 +29,13 @@ class PatchReport:
 
     @property
     def runs(self) -> dict[str, str]:
-        """By op, what a usual training step would run here now. "torch" is the reference."""
+        """By op, what a usual training step would run here now. "torch" is the reference.
+
+        A kernel that has yet to be checked on this GPU counts as passing.
+        """
+        return {op: each.nominee or each.backend for op, each in self._choices().items()}
+
+    def _choices(self) -> dict[str, Explanation]:
         return choices(self.widths, [*self.replaced, *self.mixer_ops]) if self.widths else {}
 
     def __repr__(self) -> str:
@@ -48,16 +54,18 @@ class PatchReport:
             yield f"no rule is for {_some(list(self.unrecognised), 4)}"
 
     def _runs(self) -> Iterator[str]:
-        by_choice = defaultdict(list)
-        for op, choice in sorted(self.runs.items()):
-            by_choice[choice].append(op)
+        by_choice, explained = defaultdict(list), self._choices()
+        for op, each in sorted(explained.items()):
+            by_choice[each.nominee or each.backend].append(op + "*" * bool(each.nominee))
         if not by_choice:
             return
         yield f"training on {self.widths}, runs"
         for choice, ops in sorted(by_choice.items(), key=lambda each: each[0] == REFERENCE):
             yield f"  {'the torch reference' if choice == REFERENCE else f'{choice} kernels'}: {', '.join(ops)}"
+        if any(each.nominee for each in explained.values()):
+            yield "* once it has passed a check on this GPU, which the first step waits for"
         if list(by_choice) == [REFERENCE]:
-            yield "no kernel is chosen here: `popcorn.tune(step)` checks and times them on your own training step"
+            yield "no kernel is chosen here: `popcorn.tune(trainer)` checks and times them on your own training step"
 
 
 def _some(names: list[str], most: int = 1) -> str:

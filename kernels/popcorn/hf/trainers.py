@@ -101,6 +101,12 @@ WATCHED = {
 }
 
 
+def meet(trainer: Any) -> None:
+    """What its first step would do."""
+    if (head := requests.patched_head(trainer.model)) is not None and OPTIONS in vars(head):
+        _meet(head, trainer)
+
+
 def _meet(head: Any, trainer: Any) -> None:
     known = head in _LINKS and _LINKS[head].trainer() is trainer
     if known or requests.patched_head(getattr(trainer, "model", None)) is not head:

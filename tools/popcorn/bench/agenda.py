@@ -12,9 +12,9 @@ from popcorn import DeclarationError, Op
 from popcorn.bench.cluster.shards import Shard
 from popcorn.bench.lookup import unknown
 from popcorn.bench.terminal import CommandError, Exit
-from popcorn.checks.tasks import Job, Task
+from popcorn.checks.tasks import Job, Task, memory_for
 from popcorn.checks.untuned import labelled
-from popcorn.declare.case import Case, dtype_named
+from popcorn.declare.case import Case
 from popcorn.declare.plan import Planned, plan
 from popcorn.evidence.cache import Entry
 from popcorn.evidence.environment import environment_of
@@ -22,7 +22,6 @@ from popcorn.evidence.record import REFERENCE
 from popcorn.evidence.store import Store
 from popcorn.implementations.backends import manifests
 from popcorn.implementations.implementation import Implementation
-from popcorn.measure.probe import WHOLE_LIMIT
 from popcorn.workload.items import Item
 
 _log = logging.getLogger(__name__)
@@ -139,7 +138,7 @@ def kernel_group(op: Op, case: Case) -> tuple[Any, ...]:
 
 def task(op: Op, impl: Implementation, planned: Planned, untuned: bool) -> Task:
     package = impl.manifest.autotuned if untuned and impl.manifest else None
-    return Task(op.name, impl.name, planned, _memory(op, planned.case)[impl.name == REFERENCE], package)
+    return Task(op.name, impl.name, planned, memory_for(op.spec, planned.case)[impl.name == REFERENCE], package)
 
 
 def _planned(op: Op, workload: Sequence[Item]) -> list[Planned]:
@@ -193,14 +192,3 @@ def _lacking(
         wanted = planned._replace(thorough=False) if baseline else planned
         if not any(entry.settles(wanted.thorough, wanted.timed) for entry in have.get((impl.name, kind, dims), ())):
             yield impl, wanted
-
-
-def _memory(op: Op, case: Case) -> tuple[int, int]:
-    """For a kernel and for the reference: inputs, guarded copies, results, temporaries and the judge's float64 work."""
-    counts = op.spec.element_counts(case)
-    size = dtype_named(next(iter(case.dtypes.values()))).itemsize
-    copies = sum(counts) * size * (6 if case.grad else 3)
-    sampled = sum(min(count, WHOLE_LIMIT) for count in counts)
-    whole = sum(count for count, p in zip(counts, op.spec.present(case), strict=False) if not op.spec.has_length(p))
-    judging = 64 * sampled + 32 * whole
-    return copies + judging, 2 * copies + judging

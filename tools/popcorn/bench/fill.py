@@ -17,7 +17,7 @@ from popcorn import Op
 from popcorn.bench import agenda, stale
 from popcorn.bench.lookup import device_named, ops_named, split_names
 from popcorn.bench.terminal import CommandError, Exit, console, say, show_table
-from popcorn.checks.pool import DeviceGroup, Outcome, work
+from popcorn.checks.pool import DeviceGroup, Outcome, usable_cores, work
 from popcorn.checks.tasks import Job
 from popcorn.evidence.environment import environment_of
 from popcorn.evidence.record import FAILURES, Record, distinct
@@ -174,7 +174,7 @@ def _require_writable(root: Path) -> None:
 
 def _default_workers(device: torch.device, sharing: int) -> int:
     """`sharing` devices divide the cores."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     # Each worker's CUDA context takes about a gibibyte.
     fitting = torch.cuda.mem_get_info(device)[0] // 2**32 if device.type == "cuda" else cores
     return max(1, min(cores // sharing, fitting, _MOST_WORKERS))

@@ -8,6 +8,7 @@ import torch
 from popcorn import KERNELS, Op
 from popcorn.bench.terminal import one_line, say
 from popcorn.call.chooser import current_criteria
+from popcorn.call.first_use import first_use
 from popcorn.call.settings import settings
 from popcorn.declare.manifest import Manifest
 from popcorn.declare.plan import dims_for, usual_case
@@ -27,8 +28,9 @@ def show(device: torch.device, stores: list[Store]) -> None:
     runs: dict[str, list[str]] = defaultdict(list)
     passed: set[str] = set()
     for op in KERNELS.values():
-        entries = [each for each in entries_in(stores, op.name) if each[0].environment.arch == place.arch]
-        passed |= {entry.impl.partition(":")[0] for entry, _ in entries if entry.status == "pass"}
+        entries = [each for each in entries_in(stores, op.name) if each[0].environment.is_gpu == place.is_gpu]
+        here = (entry for entry, _ in entries if entry.environment.arch == place.arch)
+        passed |= {entry.impl.partition(":")[0] for entry in here if entry.status == "pass"}
         runs[_backend_for(op, entries, device, dtype) if entries else REFERENCE].append(op.name)
 
     rows = {REFERENCE: (place.torch, "ready")}
@@ -41,7 +43,7 @@ def show(device: torch.device, stores: list[Store]) -> None:
         if ops := runs[name]:
             state = f"ready, runs {len(ops)} of {len(KERNELS)}: {', '.join(ops)}"
         say(one_line(f"  {name:<{names}}  {version:<{versions}}  ", state))
-    say("\nNext:\n" + "\n".join(f"  {advice}" for advice in _advice(passed)))
+    say("\nNext:\n" + "\n".join(f"  {advice}" for advice in _advice(passed, first_use.serves(device))))
 
 
 def _backend_for(op: Op, entries: Entries, device: torch.device, dtype: str) -> str:
@@ -51,7 +53,10 @@ def _backend_for(op: Op, entries: Entries, device: torch.device, dtype: str) -> 
     except DeclarationError:
         return REFERENCE
     ranker = Ranker(op.definition, op.definition.evidence_from(entries))
-    return ranker.explain(case, device, current_criteria()).backend.partition(":")[0]
+    nominees = ranker.nominees(case, device, current_criteria()) if first_use.serves(device) else []
+    return (
+        nominees[0].backend if nominees else ranker.explain(case, device, current_criteria()).backend.partition(":")[0]
+    )
 
 
 def _state(manifest: Manifest, device: torch.device) -> str:
@@ -62,13 +67,15 @@ def _state(manifest: Manifest, device: torch.device) -> str:
     return "ready, on request" if manifest.on_request else "ready"
 
 
-def _advice(passed: set[str]) -> Iterator[str]:
+def _advice(passed: set[str], checks_on_first_use: bool) -> Iterator[str]:
     """`passed` has the backends that have passed a check on this architecture."""
     if settings.frozen:
         yield f"The choices in {settings.frozen.path} are frozen, and overrule those above."
     if switched_on("POPCORN_SKIP_REPORTS"):
         yield "POPCORN_SKIP_REPORTS is set, so the shipped evidence is not used."
-    if not passed:
+    if not passed and checks_on_first_use:
+        yield "No evidence for this GPU yet: each kernel is checked here when a call first needs it."
+    elif not passed:
         yield "No evidence for this device: calls run the reference until `popcorn fill`."
     wanted = [each for name, each in backends.manifests().items() if name in passed and not each.on_request]
     if missing := [each.distributions[0] for each in wanted if backends.install_refusal(each)]:

@@ -10,13 +10,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from popcorn import KERNELS, ArgumentError, DispatchError, Explanation, Record, notices
 from popcorn.bench import agenda
 from popcorn.bench.arguments import CASE_SECONDS
+from popcorn.call.first_use import first_use
 from popcorn.call.settings import settings, trace
 from popcorn.checks.tasks import Task
 from popcorn.declare import samples
@@ -60,20 +61,25 @@ class Tuning:
         return "\n".join(lines)
 
 
-def tune(fn: Callable[[], object], *, budget: float | None = None, workers: int | None = None) -> Tuning:
-    """Calls `fn` once, uncompiled. `budget` is in seconds; tuning again goes on where it stopped."""
-    if not callable(fn):
-        raise ArgumentError(f"tune: expected a function that runs your step, got {type(fn).__name__}")
+def tune(fn: Any, batch: Any = None, *, budget: float | None = None, workers: int | None = None) -> Tuning:
+    """`fn` is a trainer, a model with a `batch`, or a function that runs your step, which is called once, uncompiled.
+
+    A trainer or a model is tuned for training and for evaluation, and is left as it was.
+    `budget` is in seconds; tuning again goes on where it stopped.
+    """
+    step = _step_of(fn, batch)
     for name, value, kind in [("budget", budget, "number of seconds"), ("workers", workers, "whole number")]:
         positive = isinstance(value, int | float) and not isinstance(value, bool) and value > 0
         if value is not None and not (positive and (name == "budget" or value % 1 == 0)):
             raise ArgumentError(f"tune: argument '{name}': expected a positive {kind}, got {shortened(repr(value))}")
     deadline = time.monotonic() + (budget or math.inf)
     stance = getattr(torch.compiler, "set_stance", contextlib.nullcontext)
-    with trace(quiet=True) as traced, stance("force_eager"), notices.silenced("no evidence", "borrowed evidence"):
-        fn()
+    unwarned = notices.silenced("no evidence", "borrowed evidence")
+    with trace(quiet=True) as traced, stance("force_eager"), unwarned, first_use.paused():
+        step()
     if not traced.cases:
-        raise DispatchError("tune: nothing to measure, since the function called no op on plain tensors")
+        culprit, remedy = ("function", "") if step is fn else ("model", ": call popcorn.patch on it first")
+        raise DispatchError(f"tune: nothing to measure, since the {culprit} called no op on plain tensors{remedy}")
     records: list[Record] = []
     left: list[Unmeasured] = []
     grouped = {device: _longest_of_each_group(items) for device, items in traced.by_device().items()}
@@ -86,6 +92,23 @@ def tune(fn: Callable[[], object], *, budget: float | None = None, workers: int 
     settings.changed()
     choices = [_choice(item, device) for device, items in grouped.items() for item in items]
     return Tuning(tuple(records), tuple(choices), tuple(left))
+
+
+def _step_of(subject: Any, batch: Any) -> Callable[[], object]:
+    from popcorn.hf import rehearsal
+    from popcorn.hf.trainers import is_trainer
+
+    if batch is not None:
+        if not isinstance(subject, torch.nn.Module):
+            raise ArgumentError(f"tune: a batch goes with a model, not with a {type(subject).__name__}")
+        return partial(rehearsal.with_batch, subject, batch)
+    if is_trainer(subject):
+        return partial(rehearsal.with_trainer, subject)
+    if not callable(subject) or hasattr(subject, "get_input_embeddings"):
+        expected = "a function that runs your step, a trainer, or a model and a batch"
+        raise ArgumentError(f"tune: expected {expected}, got {type(subject).__name__}")
+    step: Callable[[], object] = subject
+    return step
 
 
 def _group_of(op: str, case: Case) -> tuple[object, ...]:
