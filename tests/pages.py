@@ -1,4 +1,4 @@
-"""Reads the examples and the command lines out of a page of Markdown."""
+"""Reads the examples, command lines and links out of a page of Markdown."""
 
 import itertools
 import re
@@ -24,10 +24,6 @@ class Block(NamedTuple):
     line: int
     text: str
     runs: bool
-
-    def in_place(self):
-        """With the page's own line numbers, for tracebacks."""
-        return "\n" * self.line + self.text
 
 
 class Command(NamedTuple):
@@ -56,17 +52,41 @@ class Page:
     def examples(self):
         return self.blocks("python", "py")
 
+    def shell_blocks(self):
+        return self.blocks("sh", "bash", "shell", "console")
+
+    def files(self):
+        """The blocks whose first line is a comment with a file's name."""
+        blocks = self.blocks("python", "py", "toml")
+        return {name[1]: block.text for block in blocks if (name := re.match(r"# (\S+\.\w+)\n", block.text))}
+
+    def languages(self):
+        return {token.info.partition(" ")[0] for token in self._tokens if token.type == "fence"}
+
+    def spans(self):
+        return [each.content for each in self._inline() if each.type == "code_inline"]
+
+    def links(self):
+        return [target for each in self._inline() if (target := each.attrs.get("href") or each.attrs.get("src"))]
+
+    def anchors(self):
+        """As GitHub names them."""
+        titles = (token.content for before, token in itertools.pairwise(self._tokens) if before.type == "heading_open")
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    def _inline(self):
+        return (each for token in self._tokens for each in token.children or ())
+
     def script(self):
         text = ""
-        for block in filter(lambda block: block.runs, self.examples()):
+        for block in self.examples():
             text += "\n" * (block.line - text.count("\n")) + block.text
         return text
 
     def commands(self):
-        scripts = [block.text.replace("\\\n", " ") for block in self.blocks("sh", "bash", "shell", "console")]
-        spans = [each.content for token in self._tokens for each in token.children or () if each.type == "code_inline"]
+        scripts = [block.text.replace("\\\n", " ") for block in self.shell_blocks()]
         lines = [(line, False) for script in scripts for line in script.splitlines()]
-        lines += [(span.removesuffix("..."), True) for span in spans]
+        lines += [(span.removesuffix("..."), True) for span in self.spans()]
         return [
             Command(module, words[len(launcher) :], mentioned)
             for line, mentioned in lines

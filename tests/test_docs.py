@@ -1,7 +1,11 @@
-"""The manual's Python examples run on a CPU, and its command lines are ones that the real parser takes."""
+"""The manual's code blocks run on a CPU, its command lines parse, and its links and names lead somewhere."""
 
+import inspect
+import os
 import re
 import runpy
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -9,13 +13,16 @@ import plugging
 import pytest
 import torch
 from pages import Command, Page
+from provided import pretrained_model
 
+import popcorn
 from popcorn import KERNELS
 from popcorn.backends.inductor import _lacks_compiler
 from popcorn.bench import cli
 from popcorn.bench.loop import commands as loop
 from popcorn.evidence.record import FAILURES
 from popcorn.evidence.store import local_store, shipped_store
+from popcorn.workload.items import read_workload
 
 # Not resolved: under Bazel it is a link out of the sandbox.
 ROOT = Path(__file__).absolute().parent.parent
@@ -23,6 +30,9 @@ PAGES = {
     str(path.relative_to(ROOT)): Page(path.read_text(encoding="utf-8"))
     for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 }
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The exit code of a candidate that is right. Whether it wins depends on the machine.
+NOT_FASTER = 5
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
 
 
@@ -60,9 +70,16 @@ def complaint(monkeypatch, capsys):
     return complaint
 
 
+def lend_the_model():
+    """transformers takes a folder of that name before the Hub."""
+    if (folder := Path(pretrained_model())).is_dir():
+        Path(MODEL).parent.mkdir()
+        Path(MODEL).symlink_to(folder)
+
+
 def run_examples(name, page):
-    for block in page.examples():
-        compile(block.in_place(), name, "exec")
+    if MODEL in page.script():
+        lend_the_model()
     # In a file, because an implementation's fingerprint comes from its source.
     script = Path(f"{Path(name).stem}_page.py").absolute()
     script.write_text(page.script(), encoding="utf-8")
@@ -77,6 +94,66 @@ def test_the_examples_run(name, monkeypatch):
     run_examples(name, PAGES[name])
 
 
+def shell_blocks():
+    """The guide's plug-in must first be installed, so it has a test of its own."""
+    for name, page in PAGES.items():
+        for block in page.shell_blocks():
+            if block.runs and "--backend acme" not in block.text:
+                marks = [pytest.mark.slow] if re.search(r" fill | loop |finetune", block.text) else []
+                yield pytest.param(page, block, id=f"{name}:{block.line}", marks=marks)
+
+
+@pytest.mark.parametrize(("page", "block"), list(shell_blocks()))
+def test_the_shell_blocks_run(page, block, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    for name, text in page.files().items():
+        Path(name).write_text(text, encoding="utf-8")
+    if "examples/" in block.text:
+        Path("examples").symlink_to(ROOT / "examples")
+        lend_the_model()
+    for line in block.text.splitlines():
+        commands = Page(f"```sh\n{line}\n```").commands()
+        # Here, since a new process would import torch again.
+        code = cli.main(commands[0].arguments) if commands else subprocess.call(line, shell=True)
+        assert len(commands) <= 1 and code in ((0, NOT_FASTER) if " loop try " in line else (0,)), line
+
+
+def test_every_block_is_of_a_kind_that_is_run_but_for_setting_up_a_checkout():
+    assert set().union(*(page.languages() for page in PAGES.values())) <= {"python", "sh", "json", "toml", "text"}
+    left = [block.text for page in PAGES.values() for block in page.shell_blocks() if not block.runs]
+    assert all(line.startswith(("pip install ", "python dev.py ")) for text in left for line in text.splitlines())
+
+
+def test_the_json_blocks_are_workloads():
+    blocks = [block for page in PAGES.values() for block in page.blocks("json")]
+    Path("cases.jsonl").write_text(text := "".join(block.text for block in blocks), encoding="utf-8")
+    assert len(read_workload("cases.jsonl")) == text.count("\n") > 0
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_links_lead_somewhere(name):
+    for link in (link for link in PAGES[name].links() if "://" not in link):
+        file, _, anchor = link.partition("#")
+        target = os.path.normpath(Path(name).parent / file) if file else name
+        assert (ROOT / target).exists() and (not anchor or anchor in PAGES[target].anchors()), link
+    assert name == "README.md" or name in PAGES["README.md"].links()
+
+
+def test_the_flow_of_a_call_names_files_and_functions_that_exist():
+    spans = PAGES["docs/call-flow.md"].spans()
+    places = [[Path(root, span.split("popcorn/")[-1]) for root in popcorn.__path__] for span in spans if ".py" in span]
+    found = [next((path for path in paths if path.is_file()), paths[0]) for paths in places]
+    source = "".join(path.read_text(encoding="utf-8") for path in found)
+    methods = [span.split(".") for span in spans if re.fullmatch(r"[A-Z]\w+\.\w+", span)]
+    assert methods and all(f"class {kind}" in source and f"def {method}(" in source for kind, method in methods)
+
+
+def test_every_switch_of_the_patch_is_described():
+    named = {span.partition("=")[0] for span in PAGES["docs/models.md"].spans()}
+    assert inspect.signature(popcorn.patch).parameters.keys() - named == {"model"}
+
+
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if page.commands()])
 def test_the_command_lines_parse(name, complaint):
     assert [(command.arguments, error) for command in PAGES[name].commands() if (error := complaint(command))] == []
@@ -84,7 +161,7 @@ def test_the_command_lines_parse(name, complaint):
 
 def test_the_plug_in_of_the_guide_works_in_every_command_shown(tmp_path, monkeypatch, capsys):
     guide = PAGES["CONTRIBUTING.md"]
-    files = {block.text.split()[1]: block.text for block in guide.blocks("python", "toml") if block.text[0] == "#"}
+    files = guide.files()
     project = tomllib.loads(files["pyproject.toml"])["project"]
     (shown,) = (block.text for block in guide.blocks("sh") if "--backend acme" in block.text)
     said = {}
@@ -106,8 +183,8 @@ SAMPLE = """
 first = 1
 ```
 <!-- not run: needs a GPU -->
-```python
-raise SystemExit
+```sh
+nvidia-smi
 ```
 - In a list:
 
@@ -121,10 +198,9 @@ def test_blocks_share_a_namespace_and_an_error_has_the_pages_line():
     with pytest.raises(ZeroDivisionError) as raised:
         run_examples("sample.md", Page(SAMPLE))
     assert raised.traceback[-1].lineno == SAMPLE.splitlines().index("  1 / (first - 1)")
-    with pytest.raises(SyntaxError):
-        run_examples("sample.md", Page(SAMPLE.replace("raise SystemExit", "raise (")))
+    assert [block.runs for block in Page(SAMPLE).shell_blocks()] == [False]
     with pytest.raises(ValueError, match="say why"):
-        Page(SAMPLE.replace("needs a GPU", "")).examples()
+        Page(SAMPLE.replace("needs a GPU", "")).shell_blocks()
 
 
 def test_commands_are_found_and_a_wrong_one_is_caught(complaint):
@@ -136,7 +212,7 @@ def test_commands_are_found_and_a_wrong_one_is_caught(complaint):
     ]
     wrong = Page("`popcorn fil` `popcorn fill --fast`\n```sh\npopcorn explain\npopcorn fill --limit 0\n```").commands()
     assert [bool(complaint(command)) for command in wrong] == [True] * 4
-    assert {"README.md", "docs/dispatch.md"} <= {name for name, page in PAGES.items() if page.script()}
+    assert {"README.md", "docs/ops.md"} <= {name for name, page in PAGES.items() if page.script()}
 
 
 def test_known_issues_names_every_recorded_failure_under_its_library_and_version():

@@ -1,3 +1,4 @@
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -26,14 +27,16 @@ def shipped(tmp_path, monkeypatch):
 
 @pytest.fixture
 def write(shipped, tmp_path):
-    """Gives the page's text, and its last table as {op: {header: cell}}."""
+    """Gives the README's text, and the page's table as {op: {backend: state}}."""
 
     def write(*records):
         shipped.append(records)
         assert main(["matrix", "--write", str(tmp_path)]) == 0
-        page = (tmp_path / "docs" / "support.md").read_text()
-        headers, _, *rows = (line.strip("| ").split(" | ") for line in page.split("\n\n")[-1].splitlines())
-        return page, {row[0]: dict(zip(headers, row, strict=True)) for row in rows}
+        page, table = (tmp_path / "docs" / "support.md").read_text(), defaultdict(dict)
+        for backend, state, ops in (line.strip("| ").split(" | ") for line in page.split("\n\n")[-1].splitlines()[2:]):
+            for op, *failed in map(str.split, ops.split(", ")):
+                table[op][backend] = " ".join([state, *failed])
+        return (tmp_path / "README.md").read_text(), table
 
     return write
 
@@ -43,10 +46,10 @@ def write(shipped, tmp_path):
     [
         ([{}], "pass"),
         ([{"grad": False}], "forward only"),
-        ([{}, {"rows": 9, "status": "fail"}, {"rows": 10, "status": "oom"}], "pass (1 of 2 failed)"),
-        ([{"grad": False}, {"status": "crash"}], "forward only (1 of 2 failed)"),
-        ([{"thorough": False}, {"rows": 9, "status": "timeout"}], "fail (1 of 2 failed)"),
-        ([{}, {"rows": 9, "status": "fail", "breach": True}], "fail (1 of 2 failed)"),
+        ([{}, {"rows": 9, "status": "fail"}, {"rows": 10, "status": "oom"}], "pass (1/2)"),
+        ([{"grad": False}, {"status": "crash"}], "forward only (1/2)"),
+        ([{"thorough": False}, {"rows": 9, "status": "timeout"}], "fail (1/2)"),
+        ([{}, {"rows": 9, "status": "fail", "breach": True}], "fail (1/2)"),
         ([{"status": "oom"}], "unmeasured"),
         ([{"thorough": False}], "unmeasured"),
     ],
@@ -58,18 +61,18 @@ def test_a_cell_says_what_its_records_prove(runs, cell, write):
 def test_stale_and_cpu_records_prove_nothing_and_no_adapter_is_not_unmeasured(write):
     stale = record(softmax, "popcorn")
     stale = replace(stale, fingerprints=stale.fingerprints._replace(reference="old"))
-    page, table = write(stale, record(softmax, "liger", place=None), record(softmax, "torch"))
+    readme, table = write(stale, record(softmax, "liger", place=None), record(softmax, "torch"))
     assert table["softmax"]["popcorn"] == table["softmax"]["liger (never run)"] == "unmeasured"
-    assert table["swiglu"]["quack (never run)"] == "-"
-    assert "Of 2 ops, 0 have" in page and "| liger | 2 | 0 (never run on a GPU) |" in page
+    assert "quack (never run)" in table["softmax"].keys() - table["swiglu"].keys()
+    assert "Of 2 ops, 0 have" in readme and "| liger | 2 | 0 (never run on a GPU) |" in readme
 
 
 def test_inductor_counts_only_where_no_other_kernel_passes(write):
-    page, table = write(record(softmax, "inductor"), record(swiglu, "inductor"), record(swiglu, "popcorn", grad=False))
+    readme, table = write(record(softmax, "inductor"), record(swiglu, "inductor"), record(swiglu, "popcorn", grad=False))
     assert table["swiglu"]["inductor"] == "pass"
-    assert "Of 2 ops, 2 have" in page and "and 1 of those forward and backward in bf16" in page
-    assert "Inductor adds that for 1 more" in page
-    assert "| inductor | 2 | 1 (" in page and "| popcorn | 2 | 1 |" in page
+    assert "Of 2 ops, 2 have" in readme and "and 1 of those forward and backward in bf16" in readme
+    assert "Inductor adds that for 1 more" in readme
+    assert "| inductor | 2 | 1 (" in readme and "| popcorn | 2 | 1 |" in readme
     assert "and 1 of those" in write(record(swiglu, "popcorn", dtype="float32"))[0]
     assert "and 2 of those" in write(record(swiglu, "popcorn"))[0]
 

@@ -1,1 +1,1 @@
-"""`popcorn matrix`: which backend is proven for which op, from the shipped records."""
+"""`popcorn matrix`: which backend has passed for which op, from the shipped records."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from popcorn import KERNELS
-from popcorn.bench.support.matrix import Matrix, build
+from popcorn.bench.support.matrix import STATES, Matrix, build
 from popcorn.bench.terminal import CommandError, Exit, say, show_table
 from popcorn.evidence.files import write_atomically
 from popcorn.evidence.store import shipped_store
@@ -18,17 +18,9 @@ Table = tuple[list[str], list[list[str]]]
 
 START, END = b"<!-- counts -->", b"<!-- /counts -->"
 NO_ADAPTER = "-"
-_KEY: Table = (
-    ["Cell", "Meaning"],
-    [
-        ["pass", "a check with every hazard passed, forward and backward, and dispatch admits its case"],
-        ["forward only", "such a check passed, but none with a backward"],
-        ["fail", "cases failed, and dispatch admits none"],
-        ["(2 of 90 failed)", "dispatch avoids the calls nearest to those: see [known issues](known-issues.md)"],
-        ["unmeasured", "there is an adapter but no fresh verdict, so dispatch does not choose it until `fill` has run"],
-        [NO_ADAPTER, "no adapter"],
-    ],
-)
+_KEY = """\
+*pass*: a check with every hazard passed, forward and backward, and dispatch admits its case. *fail*: it admits none.
+*unmeasured*: there is an adapter but no fresh verdict. (2/90) counts [failed cases](known-issues.md), which dispatch avoids."""
 
 
 def run(args: argparse.Namespace) -> Exit:
@@ -69,12 +61,10 @@ def _readme(path: Path, matrix: Matrix) -> bytes:
 def _page(matrix: Matrix) -> str:
     parts = [
         "# Support",
-        "`popcorn matrix --write .` generates this page from the manifests and the fresh shipped GPU records.\n"
-        "`popcorn view` [shows each case](explorer.md).",
-        _counts(matrix),
-        "## By op",
-        _markdown(_KEY),
-        _markdown(_by_op(matrix)),
+        "`popcorn matrix --write .` generates this page from the fresh shipped GPU records. "
+        "`popcorn matrix` prints it by op.",
+        _KEY,
+        _markdown(_by_state(matrix)),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -107,8 +97,23 @@ def _by_backend(matrix: Matrix) -> Table:
     return ["Backend", "Ops with an adapter", "Ops with a pass"], rows
 
 
+def _by_state(matrix: Matrix) -> Table:
+    rows = []
+    for backend in matrix.backends:
+        ops: dict[str, list[str]] = {state: [] for state in STATES}
+        for op, row in matrix.rows.items():
+            if cell := row.get(backend):
+                ops[cell.state].append(f"{op} ({cell.failed}/{cell.tried})" if cell.failed else op)
+        rows += [[_label(matrix, backend), state, ", ".join(names)] for state, names in ops.items() if names]
+    return ["Backend", "State", "Ops"], rows
+
+
+def _label(matrix: Matrix, backend: str) -> str:
+    return f"{backend} (never run)" if backend in matrix.never_run else backend
+
+
 def _by_op(matrix: Matrix) -> Table:
-    headers = [f"{name} (never run)" if name in matrix.never_run else name for name in matrix.backends]
+    headers = [_label(matrix, name) for name in matrix.backends]
     rows = [[op, *(str(row.get(name, NO_ADAPTER)) for name in matrix.backends)] for op, row in matrix.rows.items()]
     return ["Op", *headers], rows
 

@@ -13,6 +13,8 @@ from popcorn.evidence.index import entries_in
 from popcorn.evidence.store import Store
 from popcorn.implementations.backends import own_manifests
 
+STATES = PASS, FORWARD_ONLY, FAIL, UNMEASURED = "pass", "forward only", "fail", "unmeasured"
+
 
 class Cell(NamedTuple):
     """One backend's adapters for one op. `tried` counts the cases that passed or failed."""
@@ -23,11 +25,14 @@ class Cell(NamedTuple):
     failed: int
     tried: int
 
+    @property
+    def state(self) -> str:
+        if self.passes:
+            return PASS if self.backward else FORWARD_ONLY
+        return FAIL if self.failed else UNMEASURED
+
     def __str__(self) -> str:
-        if not (self.passes or self.failed):
-            return "unmeasured"
-        state = "fail" if not self.passes else "pass" if self.backward else "forward only"
-        return f"{state} ({self.failed} of {self.tried} failed)" if self.failed else state
+        return f"{self.state} ({self.failed} of {self.tried} failed)" if self.failed else self.state
 
 
 @dataclass(frozen=True)
