@@ -68,7 +68,9 @@ def test_stale_and_cpu_records_prove_nothing_and_no_adapter_is_not_unmeasured(wr
 
 
 def test_inductor_counts_only_where_no_other_kernel_passes(write):
-    readme, table = write(record(softmax, "inductor"), record(swiglu, "inductor"), record(swiglu, "popcorn", grad=False))
+    readme, table = write(
+        record(softmax, "inductor"), record(swiglu, "inductor"), record(swiglu, "popcorn", grad=False)
+    )
     assert table["swiglu"]["inductor"] == "pass"
     assert "Of 2 ops, 2 have" in readme and "and 1 of those forward and backward in bf16" in readme
     assert "Inductor adds that for 1 more" in readme

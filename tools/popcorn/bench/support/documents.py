@@ -20,7 +20,8 @@ START, END = b"<!-- counts -->", b"<!-- /counts -->"
 NO_ADAPTER = "-"
 _KEY = """\
 *pass*: a check with every hazard passed, forward and backward, and dispatch admits its case. *fail*: it admits none.
-*unmeasured*: there is an adapter but no fresh verdict. (2/90) counts [failed cases](known-issues.md), which dispatch avoids."""
+*unmeasured*: there is an adapter but no fresh verdict.
+(2/90) counts [failed cases](known-issues.md), which dispatch avoids."""
 
 
 def run(args: argparse.Namespace) -> Exit:
