@@ -28,6 +28,8 @@ SWEPT = [
     *("rms_norm", "add_rms_norm", "layer_norm", "rms_norm_gated", "swiglu", "geglu", "softmax"),
     *("rope", "rotary_embedding", "cross_entropy", "linear_cross_entropy", "selective_log_softmax"),
 ]
+# Ops that docs/limits.md names as not yet measured in their present form. A test fails once one of them is.
+UNMEASURED = ["experts", "gated_delta_rule", "mamba2_scan"]
 
 
 @pytest.fixture
@@ -98,13 +100,13 @@ def test_a_librarys_recorded_fault_keeps_it_out(explain_on):
 
 def test_every_op_has_a_pass_and_each_library_keeps_its_count(hopper):
     support = matrix.build(list(KERNELS.values()), shipped_store())
-    assert [name for name in KERNELS if not support.counted(name)] == []
+    assert [name for name in KERNELS if not support.counted(name)] == UNMEASURED
     passes = Counter(backend for name in KERNELS for backend in support.counted(name))
     assert Counter(fla=72, liger=24, quack=5, unsloth=6, fa4=2, cudnn=1) - passes == Counter()
     assert sum(any(cell.backward_in_bf16 for cell in support.counted(name).values()) for name in KERNELS) > 85
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", [name for name in KERNELS if name not in UNMEASURED or shipped_store().segment_names(name)])
 def test_every_op_is_timed_beside_its_reference_at_a_small_and_a_large_size_of_a_model(name):
     spec = KERNELS[name].spec
     entries = [entry for entry in shipped_store().entries(name) if entry.timing and not entry.thorough]
@@ -115,13 +117,15 @@ def test_every_op_is_timed_beside_its_reference_at_a_small_and_a_large_size_of_a
 
 @pytest.mark.parametrize("name", ["gated_delta_rule", "kda"])
 @pytest.mark.parametrize("gates", [(), ("g",), ("beta",), ("g", "beta")])
-def test_training_a_delta_rule_in_bf16_needs_no_library_to_escape_the_token_loop(name, gates, explain_on):
+def test_training_a_delta_rule_in_bf16_needs_no_library_to_escape_the_token_loop(name, gates, explain_on, monkeypatch):
+    if name in UNMEASURED:
+        monkeypatch.delenv("POPCORN_CHECK_ON_FIRST_USE")
     # A reentrant checkpoint's first pass has no gradient.
     for grad, compiled, wide_state, *flags in itertools.product((False, True), repeat=6):
         changes = dict(zip(("initial_state", "output_final_state", "cu_seqlens"), flags, strict=True))
         float32 = (*gates, "initial_state") if wide_state else gates
         explanation = explain_on("sm_90", name, 4096, grad, None, Criteria(compiled=compiled), changes, float32)
-        assert explanation.backend == "popcorn", explanation
+        assert (explanation.nominee or explanation.backend) == "popcorn", explanation
 
 
 @pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9, reason="needs Hopper")
@@ -149,7 +153,7 @@ def test_a_real_training_call_never_walks_its_tokens(name, way, monkeypatch):
 
 
 def test_untuned_evidence_admits_its_library_and_says_what_it_is(explain_on):
-    explanation = explain_on("sm_90", "gated_delta_rule", 8192, True, {"flash-linear-attention": "0.6.2"})
+    explanation = explain_on("sm_90", "gla", 8192, True, {"flash-linear-attention": "0.6.2"})
     assert explanation.backend == "fla" and "0.6.2+untuned" in str(explanation)
 
 
@@ -182,6 +186,26 @@ def test_info_on_a_measured_gpu_names_the_libraries_to_install(hopper, monkeypat
     output = capsys.readouterr().out
     assert chosen.backend != "torch" and re.search(rf"{chosen.backend} .* runs 1 of 1: swiglu", output)
     assert re.search("For more kernels, install .*liger-kernel", output) and "No evidence" not in output
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_120", "gfx942"])
+@pytest.mark.parametrize("name", SWEPT)
+def test_another_gpu_checks_what_hopper_runs(name, arch, explain_on, monkeypatch):
+    on_hopper = explain_on("sm_90", name, 8000, grad=True).backend
+    monkeypatch.delenv("POPCORN_CHECK_ON_FIRST_USE")
+    explanation = explain_on(arch, name, 8000, grad=True)
+    assert (explanation.backend, explanation.nominee) == ("torch", on_hopper)
+
+
+def test_another_release_of_a_library_is_checked_before_it_runs(explain_on, monkeypatch):
+    monkeypatch.delenv("POPCORN_CHECK_ON_FIRST_USE")
+    found = []
+    for version in ("0.6.2", "0.6.3"):
+        KERNELS["gla"]._router.chooser.index.forget()
+        KERNELS["gla"]._router.forget()
+        explanation = explain_on("sm_90", "gla", 8192, True, {"flash-linear-attention": version})
+        found.append((explanation.backend, explanation.nominee))
+    assert found == [("fla", None), ("popcorn", "fla")] and "went from 0.6.2 to 0.6.3" in str(explanation)
 
 
 def test_the_shipped_evidence_can_be_ignored(explain_on, monkeypatch):

@@ -52,6 +52,7 @@ def parse():
     parser.add_argument("--passes", type=positive, help="passes after the first (default: 1 to 4, by workload)")
     parser.add_argument("--rounds", type=positive, default=2, help="turns of Liger and Popcorn at `trainer`")
     parser.add_argument("--timeout", type=positive, default=90, help="seconds for a warm-up, and for a turn")
+    parser.add_argument("--at-once", type=positive, help="variants that warm up side by side (default: by memory)")
     parser.add_argument("--liger", type=Path, help="a folder that holds Liger's unzipped wheel")
     parser.add_argument(
         "--unsloth", type=Path, help="a folder that holds Unsloth and what it needs; else it is left out"
@@ -77,7 +78,7 @@ def chosen_workloads(args):
 
 def turns(workload, variants, rounds):
     """Each variant with its round. Rivals swap places every round, so that a drift in the card's speed cancels."""
-    first = [name for name in ("stock", *workload.peers, "liger", "popcorn") if name in variants]
+    first = [name for name in ("stock", "liger", "popcorn", *workload.peers) if name in variants]
     order = [(name, 0) for name in first]
     rivals = [name for name in first if name in ("liger", "popcorn")]
     for number in range(1, rounds if workload.trainer else 1):
@@ -132,7 +133,7 @@ def main():
     args.out.parent.mkdir(parents=True, exist_ok=True)
     save(run, args.out)
     order = [(name, *turn) for name, each in workloads.items() for turn in turns(each, args.variants, args.rounds)]
-    at_once = max(1, min(os.cpu_count(), int(found.get("memory_gib", 40) // GIB_TO_WARM_UP)))
+    at_once = args.at_once or max(1, min(os.cpu_count(), int(found.get("memory_gib", 40) // GIB_TO_WARM_UP)))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         folders = {"liger": args.liger, "by-hand": args.liger, "unsloth": args.unsloth}
         jobs = [(workloads[name], each, not turn, device, folders.get(each), caches) for name, each, turn in order]
