@@ -1,8 +1,10 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import one_node
 import pytest
@@ -120,6 +122,34 @@ def test_a_shard_that_cannot_run_is_reported_with_its_last_words(slurm, submit, 
 
 
 @pytest.mark.parametrize(
+    ("first", "variables", "later", "expected"),
+    [
+        ("--gpus 2", {}, "", "cpus-per-task=16 gpus-per-node=2"),
+        ("--slurm cpus-per-gpu=4", {}, "", "cpus-per-gpu=4 gpus-per-node=1"),
+        ("--slurm gpus-per-task=1", {}, "", "cpus-per-task=8 gpus-per-task=1 ntasks=1"),
+        ("--slurm gres=scratch:9", {}, "", "cpus-per-task=8 gpus-per-node=1 gres=scratch:9"),
+        ("", {"SBATCH_CPUS_PER_GPU": "4", "SBATCH_GPUS_PER_TASK": "1"}, "", "ntasks=1"),
+        ("", {}, "--slurm cpus-per-gpu=4 --slurm gpus-per-task=1", "cpus-per-gpu=4 gpus-per-task=1 ntasks=1"),
+        ("--cpus 2 --slurm gres=gpu:1,scratch:9", {}, "--gpus 2", "cpus-per-task=2 gpus-per-node=2 gres=scratch:9"),
+        ("--device cpu --slurm mem=1G", {}, "--slurm mem-per-cpu=2G", "mem-per-cpu=2G"),
+    ],
+)
+def test_no_option_that_sbatch_gets_excludes_another(submit, tmp_path, first, variables, later, expected):
+    """The real Slurm here has no GPUs, so these programs stand in for it."""
+    for name in ("sbatch", "srun", "squeue", "sinfo"):
+        lines = f'cp "$1" {tmp_path}/script; echo Submitted batch job 7' if name == "sbatch" else ""
+        (tmp_path / name).write_text(f"#!/bin/sh\n{lines}\n")
+        (tmp_path / name).chmod(0o755)
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("SBATCH")}
+    with mock.patch.dict(os.environ, inherited | variables | {"PATH": f"{tmp_path}:/bin"}, clear=True):
+        submit("softmax", "--shards", 2, "--limit", 2, "--dir", "run", "--device", "cuda", "--no-wait", *first.split())
+        if later:
+            submit("--resume", "run", "--no-wait", *later.split())
+    asked = re.findall(r"#SBATCH --((?:cpus|gpus|gres|mem|ntasks).*)", (tmp_path / "script").read_text())
+    assert " ".join(asked).replace("'", "") == expected
+
+
+@pytest.mark.parametrize(
     ("args", "code", "message"),
     [
         ([], 2, "needs --shards N"),
@@ -127,6 +157,10 @@ def test_a_shard_that_cannot_run_is_reported_with_its_last_words(slurm, submit, 
         (["rmsnorm", "--shards", 2], 2, "did you mean rms_norm?"),
         (["softmax", "--shards", 2, "--dir", "100%jobs"], 2, "Slurm cannot log into"),
         (["softmax", "--shards", 2, "--slurm", "array=0-9"], 2, "submit sets this itself"),
+        (["softmax", "--shards", 2, "--cpus", 4, "--slurm", "cpus_per_gpu=4"], 2, "(--cpus) and cpus-per-gpu exclude"),
+        (["softmax", "--shards", 2, "--gpus", 1, "--slurm", "gpus-per-task=1"], 2, "exclude each other"),
+        (["softmax", "--shards", 2, "--slurm", "mem=1G", "--slurm", "mem-per-gpu=1G"], 2, "exclude each other"),
+        (["softmax", "--shards", 2, "--slurm", "gpus-per-socket=1"], 2, "needs --slurm sockets-per-node"),
         (["softmax", "--shards", 2], 3, "submit needs Slurm"),
         (["--resume", "nowhere"], 2, "is not a folder that `submit` made"),
         (["--resume", "cut"], 2, "is damaged"),

@@ -12,7 +12,7 @@ from pathlib import Path
 from popcorn.bench import agenda, fill
 from popcorn.bench.arguments import CASE_SECONDS
 from popcorn.bench.cli import build_parser
-from popcorn.bench.cluster import slurm
+from popcorn.bench.cluster import options, slurm
 from popcorn.bench.cluster.shards import MOST_SHARDS
 from popcorn.bench.cluster.submission import FILE, Submission
 from popcorn.bench.lookup import split_names
@@ -20,8 +20,6 @@ from popcorn.bench.terminal import CommandError
 from popcorn.evidence.store import local_root
 from popcorn.implementations.user_modules import import_modules
 
-_MINUTES = 120
-_CORES_A_GPU = 8
 _PLAN_FLAGS = ("backend", "workload", "limit", "untuned", "shards", "device", "dir")
 
 
@@ -54,12 +52,9 @@ def new_submission(args: argparse.Namespace) -> Submission:
     if args.shards > len(cases):
         raise CommandError(f"the plan has {len(cases)} cases, too few for --shards {args.shards}")
 
-    usual: dict[str, str | int | bool] = {"time": _MINUTES}
-    if device == "cuda":
-        usual["cpus-per-task"] = _CORES_A_GPU * (args.gpus or 1)
-        usual |= {} if asked.keys() & {"gres", "gpus", "gpus-per-task"} else {"gpus-per-node": 1}
+    sbatch = options.with_defaults(asked, gpus=(args.gpus or 1) if device == "cuda" else 0)
     out = os.path.abspath(args.out or local_root())
-    return Submission(folder, args.shards, command, os.getcwd(), out, usual | asked, _digest(cases))
+    return Submission(folder, args.shards, command, os.getcwd(), out, sbatch, _digest(cases))
 
 
 def resumed_submission(args: argparse.Namespace) -> Submission:
@@ -69,7 +64,7 @@ def resumed_submission(args: argparse.Namespace) -> Submission:
     submission = Submission.read(_usable(args.resume))
     if strangers := [shard for shard in args.shard if shard.total != submission.total]:
         raise CommandError(f"--shard {strangers[0]}: this run has {submission.total} shards")
-    submission.sbatch |= _asked_of_slurm(args)
+    submission.sbatch = options.overridden(submission.sbatch, _asked_of_slurm(args))
     submission.fill += _worker_flags(args)
     submission.out = os.path.abspath(args.out or submission.out)
     slurm.require_programs()
@@ -98,13 +93,13 @@ def _worker_flags(args: argparse.Namespace) -> list[str]:
     return flags + ([f"--timeout={args.timeout}"] if args.timeout != CASE_SECONDS else [])
 
 
-def _asked_of_slurm(args: argparse.Namespace) -> dict[str, str | int | bool]:
+def _asked_of_slurm(args: argparse.Namespace) -> options.Options:
     if reserved := [name for name, _ in args.slurm if name in slurm.RESERVED]:
         raise CommandError(f"--slurm {reserved[0]}: submit sets this itself")
     if args.partition and not args.partition.isprintable():
         raise CommandError(f"--partition: {args.partition!r} is not a partition's name")
     named = {"partition": args.partition, "gpus-per-node": args.gpus, "cpus-per-task": args.cpus, "time": args.time}
-    return {name: value for name, value in named.items() if value} | dict(args.slurm)
+    return options.checked({name: value for name, value in named.items() if value} | dict(args.slurm))
 
 
 def _cases(command: list[str]) -> list[str]:

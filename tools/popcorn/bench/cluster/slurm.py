@@ -10,6 +10,7 @@ from typing import NamedTuple
 import submitit
 from submitit.core.utils import FailedJobError, JobPaths
 
+from popcorn.bench.cluster.options import with_task_count
 from popcorn.bench.cluster.shards import Shard
 from popcorn.bench.cluster.submission import Submission
 from popcorn.bench.cluster.task import run_shard
@@ -67,7 +68,9 @@ def start(submission: Submission, shards: Sequence[Shard]) -> list[str]:
         # One process needs no job step, and srun would not inherit the job's cores.
         use_srun=False,
         # submitit spells these with underscores, and would repeat any that it also sets.
-        additional_parameters={name.replace("-", "_"): value for name, value in submission.sbatch.items()},
+        additional_parameters={
+            name.replace("-", "_"): value for name, value in with_task_count(submission.sbatch).items()
+        },
     )
     commands = [[*submission.fill, f"--shard={shard}", f"--out={submission.results(shard)}"] for shard in shards]
     try:
