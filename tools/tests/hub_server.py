@@ -103,7 +103,8 @@ class Hub:
             return refusal(404, f"Invalid rev id: {revision}", "RevisionNotFound")
         match action:
             case "revision":
-                return as_json({"id": REPO, "sha": commit})
+                # Clients before version 1 ask here whether to use Xet.
+                return as_json({"id": REPO, "sha": commit, "xetEnabled": True})
             case "tree":
                 return self._tree(commit, int(query.get("cursor", [0])[0]))
             case "resolve" if self._in_lfs(rest):

@@ -38,12 +38,17 @@ def hub(tmp_path, monkeypatch):
     }
     for name, value in constants.items():
         monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+    # Before 1.0, this module has a copy of its own.
+    template = "HUGGINGFACE_CO_URL_TEMPLATE"
+    monkeypatch.setattr(f"huggingface_hub.file_download.{template}", constants[template], raising=False)
     hasty = types.SimpleNamespace(sleep=lambda seconds: None)
     for module in ("huggingface_hub.utils._http", "popcorn.bench.hub.remote"):
         monkeypatch.setattr(f"{module}.time", hasty)
-    huggingface_hub.close_session()
+    # The second is its name before 1.0.
+    close_session = getattr(huggingface_hub, "close_session", None) or huggingface_hub.utils.reset_sessions
+    close_session()
     yield server
-    huggingface_hub.close_session()
+    close_session()
     server.close()
 
 

@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi, constants, errors, get_session, get_token, hf_hub_url
+from huggingface_hub import CommitOperationAdd, HfApi, constants, errors, get_token, hf_hub_url
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from popcorn.bench.hub import transport
 from popcorn.bench.terminal import CommandError, Exit
 from popcorn.errors import PopcornError
 
@@ -81,10 +81,9 @@ class Remote:
         url = hf_hub_url(self.repo, file.path, repo_type="dataset", revision=self.commit)
         headers = build_hf_headers() | {"Accept-Encoding": "identity"}
         content, timeout = bytearray(), constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with http_stream_backoff("GET", url, headers=headers, timeout=timeout, retry_on_status_codes=_BUSY) as response:
-            hf_raise_for_status(response)
+        with transport.undecoded(url, headers=headers, timeout=timeout, retry_on_status_codes=_BUSY) as chunks:
             try:
-                for chunk in response.iter_raw():
+                for chunk in chunks:
                     content += chunk
                     if len(content) > file.size:
                         break
@@ -104,12 +103,8 @@ class Remote:
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:
         try:
-            hooks = get_session().event_hooks["request"]
-            hooks.append(_limit_silence)
-            try:
+            with transport.silence_limited(_SILENCE_SECONDS):
                 yield
-            finally:
-                hooks.remove(_limit_silence)
         except PopcornError:
             raise
         # The client passes on whatever its HTTP library, its uploader or a malformed answer raises.
@@ -143,12 +138,6 @@ def require_within_limits(sizes: Mapping[str, int]) -> None:
             raise CommandError(f"{name} is over the limit of {MOST_FILE_BYTES >> 20} MiB for one file", Exit.FAILED)
     if sum(sizes.values()) > MOST_BYTES:
         raise CommandError(f"the dataset's records are over the limit of {MOST_BYTES >> 20} MiB", Exit.FAILED)
-
-
-def _limit_silence(request: Any) -> None:
-    """Listing and committing take no timeout, and would wait for ever."""
-    limits = request.extensions["timeout"]
-    request.extensions["timeout"] = {phase: seconds or _SILENCE_SECONDS for phase, seconds in limits.items()}
 
 
 def _commit_id(text: str | None) -> str:
