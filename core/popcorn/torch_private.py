@@ -1,8 +1,9 @@
-"""Every use that core makes of torch's private API. Each was seen on torch 2.11 and 2.13."""
+"""Every use that core makes of torch's private API. Each was seen on torch 2.5, 2.11, 2.13 and 2.14."""
 
 import contextlib
 import importlib
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,31 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _autograd: Any = torch._C._autograd
 
+
+class _HookStack(threading.local):
+    def __init__(self) -> None:
+        self.hooks: list[tuple[Any, Any] | None] = [None]
+
+
+def _watch_saving_hooks() -> Callable[[bool], tuple[Any, Any] | None]:
+    """Keeps a copy of torch's stack, without which a checkpoint's recomputation could run another kernel."""
+    push, pop = _autograd._push_saved_tensors_default_hooks, _autograd._pop_saved_tensors_default_hooks
+    stack = _HookStack()
+
+    def pushing(pack: Any, unpack: Any) -> None:
+        push(pack, unpack)
+        stack.hooks.append((pack, unpack))
+
+    def popping() -> None:
+        pop()
+        # Hooks that were pushed before the watch began are not in the copy.
+        if stack.hooks[-1] is not None:
+            stack.hooks.pop()
+
+    _autograd._push_saved_tensors_default_hooks, _autograd._pop_saved_tensors_default_hooks = pushing, popping
+    return lambda ignore_is_tracing: stack.hooks[-1]
+
+
 any_autocast = torch._C._is_any_autocast_enabled
 deterministic = torch._C._get_deterministic_algorithms
 functorch_active = torch._C._are_functorch_transforms_active
@@ -26,7 +52,7 @@ running_node = torch._C._current_autograd_node
 spin_gpu = torch.cuda._sleep
 # Takes `ignore_is_tracing`, and gives the innermost pack and unpack hooks. Before 2.8, torch cannot say.
 SHOWS_SAVING_HOOKS = hasattr(_autograd, "_top_saved_tensors_default_hooks")
-saving_hooks: Any = _autograd._top_saved_tensors_default_hooks if SHOWS_SAVING_HOOKS else lambda ignore_is_tracing: None
+saving_hooks: Any = _autograd._top_saved_tensors_default_hooks if SHOWS_SAVING_HOOKS else _watch_saving_hooks()
 # For generated code that has torch's `forward_ad` as `_forward_ad`, and cannot afford a call.
 DUAL_LEVEL_SOURCE = "_forward_ad._current_level"
 
