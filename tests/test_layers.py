@@ -89,8 +89,8 @@ print(*set(sys.modules) - before)
 @pytest.mark.parametrize(
     ("version", "error", "message"),
     [
-        (None, popcorn.BackendUnavailableError, "not installed: pip install liger-kernel==0.8.7"),
-        ("0.5.0", popcorn.BackendVersionError, "needs liger-kernel==0.8.7, but 0.5.0 is installed"),
+        (None, popcorn.BackendUnavailableError, "not installed: pip install 'liger-kernel>="),
+        ("0.5.0", popcorn.BackendVersionError, "needs liger-kernel>=0.8.6,<0.9, but 0.5.0 is installed"),
     ],
 )
 def test_a_missing_or_unsupported_library_is_skipped_unless_forced(version, error, message, monkeypatch):

@@ -98,3 +98,4 @@ class Manifest:
     on_request: str | None = None
     autotuned: str | None = None
     before_untuned: str | None = None
+    max_capability: tuple[int, int] | None = None

@@ -75,8 +75,12 @@ def device_refusal(manifest: Manifest, device: torch.device) -> Refusal | None:
         return None if device.type == "cpu" else Refusal("takes only cpu tensors under TRITON_INTERPRET=1")
     if device.type not in manifest.devices:
         return Refusal(f"needs {' or '.join(manifest.devices)} tensors, not {device.type}", BackendUnavailableError)
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < manifest.min_capability:
-        return Refusal("needs compute capability {}.{}".format(*manifest.min_capability), BackendUnavailableError)
+    if device.type == "cuda":
+        capability, most = torch.cuda.get_device_capability(device), manifest.max_capability
+        if capability < manifest.min_capability:
+            return Refusal("needs compute capability {}.{}".format(*manifest.min_capability), BackendUnavailableError)
+        if most and capability > most:
+            return Refusal("needs compute capability {}.{} at most".format(*most), BackendUnavailableError)
     if device.type in manifest.needs and (lack := manifest.needs[device.type]()):
         return Refusal(lack, BackendUnavailableError)
     return None

@@ -84,6 +84,7 @@ def _checked(name: str, package: str) -> Manifest:
     _need(manifest.name == name, f"its MANIFEST is named {manifest.name!r}, unlike its entry point")
     for field, kind in {"distributions": str, "devices": str, "adapters": Adapter, "min_capability": int}.items():
         _need(_holds(getattr(manifest, field), kind), f"`{field}` must be a tuple of {kind.__name__}")
+    _need(_holds(manifest.max_capability or (), int), "`max_capability` must be a tuple of int")
     _need(bool(manifest.distributions) and all(manifest.distributions), "`distributions` must name its library")
     _need(isinstance(manifest.versions, str), "`versions` must be a range like '>=1.2'")
     SpecifierSet(manifest.versions)

@@ -12,10 +12,12 @@ MANIFEST = Manifest(
     versions=">=3.0.0b1",
     devices=("cuda",),
     install=(
-        "build the hopper folder of https://github.com/Dao-AILab/flash-attention; "
+        "build the hopper folder of https://github.com/Dao-AILab/flash-attention, with `python setup.py install` "
+        "and CUDA 12.3 or later; "
         "this backend has never been run, so prove it with `popcorn fill --backend fa3`"
     ),
     adapters=(Adapter("attn", "attention:attn"), Adapter("attn_varlen", "attention:attn_varlen")),
     limits=(HALF_PRECISION, multiple_of("head_dim", 8), at_most("head_dim", 256), absent("sinks")),
     min_capability=(9, 0),
+    max_capability=(9, 0),
 )

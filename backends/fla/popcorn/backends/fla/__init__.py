@@ -226,9 +226,9 @@ _OPS_BY_MODULE: dict[str, dict[str, tuple[Limit, ...]]] = {
 MANIFEST = Manifest(
     name="fla",
     distributions=("flash-linear-attention", "fla-core"),
-    versions="==0.6.2",
+    versions=">=0.6.1,<0.7",
     devices=("cuda",),
-    install="pip install flash-linear-attention==0.6.2",
+    install="pip install 'flash-linear-attention>=0.6.1,<0.7'",
     adapters=tuple(
         Adapter(op, f"{module}:{op}", limits, "recurrent" if module.endswith("_fused") else None)
         for module, ops in _OPS_BY_MODULE.items()

@@ -74,9 +74,9 @@ _PLAIN_EXPERTS = (
 MANIFEST = Manifest(
     name="liger",
     distributions=("liger-kernel",),
-    versions="==0.8.7",
+    versions=">=0.8.6,<0.9",
     devices=("cuda",),
-    install="pip install liger-kernel==0.8.7",
+    install="pip install 'liger-kernel>=0.8.6,<0.9'",
     adapters=(
         Adapter("rms_norm", "norm:rms_norm", (at_most("normalized_shape", _BLOCK),)),
         Adapter("layer_norm", "norm:layer_norm", (at_most("normalized_shape", _BLOCK),)),

@@ -12,9 +12,9 @@ def _row(dim: str) -> tuple[Limit, ...]:
 MANIFEST = Manifest(
     name="quack",
     distributions=("quack-kernels",),
-    versions="==0.6.5",
+    versions=">=0.6.2,<0.7",
     devices=("cuda",),
-    install="pip install quack-kernels==0.6.5",
+    install="pip install 'quack-kernels[cu13]>=0.6.2,<0.7' 'nvidia-cutlass-dsl<4.10'",
     adapters=(
         Adapter("rms_norm", "norm:rms_norm", _row("normalized_shape")),
         Adapter("layer_norm", "norm:layer_norm", _row("normalized_shape")),
