@@ -106,7 +106,9 @@ def test_every_op_has_a_pass_and_each_library_keeps_its_count(hopper):
     assert sum(any(cell.backward_in_bf16 for cell in support.counted(name).values()) for name in KERNELS) > 85
 
 
-@pytest.mark.parametrize("name", [name for name in KERNELS if name not in UNMEASURED or shipped_store().segment_names(name)])
+@pytest.mark.parametrize(
+    "name", [name for name in KERNELS if name not in UNMEASURED or shipped_store().segment_names(name)]
+)
 def test_every_op_is_timed_beside_its_reference_at_a_small_and_a_large_size_of_a_model(name):
     spec = KERNELS[name].spec
     entries = [entry for entry in shipped_store().entries(name) if entry.timing and not entry.thorough]
