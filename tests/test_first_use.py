@@ -96,7 +96,7 @@ def stored():
 def assert_the_reference_runs_with_one_message(words):
     with warnings.catch_warnings(record=True) as given:
         warnings.simplefilter("always")
-        assert [ran(inputs()), ran(inputs(64)), ran(inputs(key_dim=16))][:2] == ["torch"] * 2
+        assert [ran(inputs()), ran(inputs(64))] == ["torch"] * 2
     assert len(given) == 1 and words in str(given[0].message), [str(each.message) for each in given]
 
 
@@ -152,9 +152,16 @@ def test_a_worker_that_hangs_ends_the_checking(in_workers, monkeypatch):
     assert_the_reference_runs_with_one_message("hung")
 
 
-def test_a_worker_that_cannot_start_blames_no_kernel(in_workers):
-    in_workers("import os; os._exit(1)")
-    assert_the_reference_runs_with_one_message("a worker could not start")
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("import os; os._exit(1)", "a worker could not start"),
+        ("import os, popcorn.checks.worker as w; w._serve = lambda *args: os.kill(os.getpid(), 9)", "signal 9"),
+    ],
+)
+def test_a_worker_that_cannot_start_or_is_killed_blames_no_kernel(code, words, in_workers):
+    in_workers(code)
+    assert_the_reference_runs_with_one_message(words)
     assert stored() == []
 
 
@@ -197,6 +204,34 @@ def test_explain_names_the_nominee_and_other_lengths_need_no_check_but_other_wid
     assert [ran(inputs(tokens)) for tokens in (256, 301, 1024)] == ["popcorn"] * 3 and len(in_this_process) == 1
     assert "carried over from NVIDIA" in repr(OP.explain(**inputs()))
     assert ran(inputs(key_dim=16)) == "popcorn" and in_this_process[1][0].planned.case.dims["key_dim"] == 16
+
+
+def test_compiled_code_is_checked_while_it_is_traced(in_this_process):
+    torch.compiler.reset()
+    with popcorn.trace(quiet=True) as traced:
+        torch.compile(lambda given: OP(**given), backend="eager", fullgraph=True)(inputs())
+    assert list(traced.choices[OP.name]) == ["popcorn"]
+    assert [bool(task.planned.case.grad) for task in in_this_process[0]] == [False, True]
+
+
+@pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
+def test_a_models_other_calls_are_checked_with_the_first(in_this_process):
+    model = torch.nn.Identity()
+    first_use.forecasts[model] = lambda model, first: [first._replace(case=case_of(key_dim=16))]
+    assert [ran(inputs()), ran(inputs(key_dim=16))] == ["popcorn"] * 2
+    assert list(map(len, in_this_process)) == [2]
+
+
+def test_a_library_at_an_unsupported_version_is_mentioned_once(monkeypatch):
+    monkeypatch.setenv("POPCORN_CHECK_ON_FIRST_USE", "0")
+    monkeypatch.setattr("popcorn.implementations.backends.library_version", lambda names: "0.0.1")
+    for name in ("fla", "fla:recurrent"):
+        impl = OP.definition.named(name)
+        monkeypatch.setattr(impl, "manifest", replace(impl.manifest, devices=("cpu",)))
+    with pytest.warns() as given:
+        OP(**inputs(4)), OP(**inputs(64))
+    (message,) = [str(each.message) for each in given if each.category is popcorn.FallbackWarning]
+    assert "fla's kernels are not used" in message and "0.0.1 is installed" in message
 
 
 def elsewhere(case, status, **fields):

@@ -20,7 +20,7 @@ from popcorn.errors import FallbackWarning
 from popcorn.evidence.admission import failures_to_try
 from popcorn.evidence.environment import environment_of
 from popcorn.evidence.record import Record
-from popcorn.evidence.store import switched_on
+from popcorn.evidence.store import local_store, switched_on
 from popcorn.implementations.catalog import CATALOG, definition_of
 from popcorn.implementations.implementation import Implementation
 from popcorn.notices import warn_once
@@ -86,7 +86,8 @@ class FirstUse:
         with self._lock:
             waiting, self._postponed = [call, *self._postponed.values()], {}
             try:
-                self._settle(waiting)
+                for device in dict.fromkeys(each.device for each in waiting):
+                    self._settle([each for each in waiting if each.device == device])
             except CannotCheck as error:
                 self._gave_up = True
                 self._warn(f"no more kernels are checked on first use, because {error}")
@@ -104,7 +105,7 @@ class FirstUse:
         calls = [*waiting, *(each for model, tell in list(self.forecasts.items()) for each in tell(model, waiting[0]))]
         with turn_to_check(deadline):
             # A nominee that fails makes way for the next.
-            while jobs := self._jobs(each for each in calls if each.device == device):
+            while jobs := self._jobs(calls):
                 if time.monotonic() > deadline:
                     raise CannotCheck(f"they took over {MOST_SECONDS:g} s: `popcorn fill` has no such limit")
                 done = check(jobs, device, deadline, _store)
@@ -112,10 +113,11 @@ class FirstUse:
                 for (op, impl), reason in done.unchecked.items():
                     self._warn(f"{op}[{impl!r}] cannot be checked: {reason}")
                 for record in done.records:
+                    kernel, folder = f"{record.op}[{record.impl!r}]", local_store().records_folder(record.op)
                     if record.status == "timeout":
-                        raise CannotCheck(f"the check of {record.op}[{record.impl!r}] hung")
+                        raise CannotCheck(f"the check of {kernel} hung (delete {folder} to try it again)")
                     if record.status == "crash":
-                        self._warn(f"{record.op}[{record.impl!r}] crashed in its check: {record.reason}")
+                        self._warn(f"{kernel} crashed in its check: {record.reason} (delete {folder} to try it again)")
 
     def _jobs(self, calls: Iterable[Call]) -> list[Job]:
         jobs = {}

@@ -13,6 +13,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from popcorn.checks.pool import CONTEXT_BYTES, DeviceGroup, usable_cores, work
+from popcorn.checks.process import KILLED
 from popcorn.checks.tasks import Job, Task
 from popcorn.errors import PopcornError
 from popcorn.evidence.environment import environment_of
@@ -74,9 +75,9 @@ def check(jobs: Sequence[Job], device: torch.device, deadline: float, store: Cal
     try:
         with contextlib.closing(outcomes), _progress(len(fitting), device, done):
             for task, record, _, problem in outcomes:
-                if record is None or record.status == "oom":
-                    # Neither says anything of the kernel, so a later process tries again.
-                    done.unchecked[_subject(task)] = problem or "the GPU has no spare memory"
+                if record is None or record.status == "oom" or record.reason.startswith(KILLED):
+                    # None of these says anything of the kernel, so a later process tries again.
+                    done.unchecked[_subject(task)] = record.reason if record else problem
                 else:
                     store(record)
                     done.records.append(record)

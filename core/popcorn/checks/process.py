@@ -18,6 +18,8 @@ from popcorn.evidence.record import scrub
 _START_SECONDS = 600.0
 # A scheduler ends a job by signalling its processes one by one. If ours is about to come, the kernel is not to blame.
 _GRACE_SECONDS = 1.0
+# How `last_words` begins for a worker that was ended from outside, as by a host that is out of memory.
+KILLED = ("the worker ended with signal 9 ", "the worker ended with signal 15 ")
 _CALLERS_OWN = ("POPCORN_VALIDATE", "POPCORN_BENCH", "POPCORN_TRACE", "POPCORN_FROZEN")
 
 
