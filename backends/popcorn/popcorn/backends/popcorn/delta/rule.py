@@ -56,7 +56,7 @@ class _Chunks:
         self._places, self._state_shape = self._slots * value_heads, (sequences, value_heads, key_dim, value_dim)
         unit, self._keys = _stride_unit(k, v), _key_block(key_dim)
         self._padded = -(-value_dim // tiles.VALUE_UNIT) * tiles.VALUE_UNIT
-        self._tiles = tiles.TILES[self._keys]
+        self._tiles = tiles.tiles_for(self._keys, q.get_device())
         self._strides = [stride // unit for each in (q, k, v) for stride in each.stride()[:3]]
         self._sizes = seq, value_heads, value_heads // heads
         self._constants = unit, key_dim, self._keys, value_dim, self._padded

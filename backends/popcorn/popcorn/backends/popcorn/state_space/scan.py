@@ -33,7 +33,7 @@ class _Call:
         self.chunks = count_tiles(x, edges, self.tiles.chunk)
         self._scalars = (
             *strides(x), *strides(b), *strides(c), self.sequences, self.seq, self.heads, self.groups,
-            self.head_dim, self.state_dim, self.tiles.chunk,
+            self.head_dim, self.state_dim, self.tiles.chunk, tiles.float32_products(x.get_device()),
         )  # fmt: skip
 
     def decays(self, dt: Tensor, a: Tensor) -> Tensor:

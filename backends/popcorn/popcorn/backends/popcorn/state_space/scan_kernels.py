@@ -26,14 +26,16 @@ def _in_bfloat16(value: tl.tensor, like_ptr: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, like_ptr: tl.tensor) -> tl.tensor:
+def _dot(
+    left: tl.tensor, right: tl.tensor, total: tl.tensor, like_ptr: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tensor:
     """Only bfloat16 has the range for a state, so beside other inputs one is multiplied in float32."""
     if like_ptr.dtype.element_ty == tl.bfloat16:
         total = tl.dot(_in_bfloat16(left, like_ptr), _in_bfloat16(right, like_ptr), total)
     elif left.dtype == tl.float16 and right.dtype == tl.float16:
         total = tl.dot(left, right, total)
     else:
-        total = tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision="tf32x3")
+        total = tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision=PRECISION)
     return total
 
 
@@ -125,6 +127,7 @@ def scan_forward(
     HEAD_DIM: tl.constexpr,
     STATE_DIM: tl.constexpr,
     CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     STATE_BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
@@ -149,12 +152,12 @@ def scan_forward(
         b = _tokens(b_ptr + first * b_token * UNIT, b_token, count - first, n, STATE_DIM, CHUNK)
         c = _tokens(c_ptr + first * c_token * UNIT, c_token, count - first, n, STATE_DIM, CHUNK)
         logs, whole, dt = _decays(decays_ptr, (tile + chunk) * heads + head, CHUNK)
-        scores = _dot(c, tl.trans(b), tl.zeros((CHUNK, CHUNK), tl.float32), x_ptr)
-        y = _dot(c, state, tl.zeros((CHUNK, HEAD_BLOCK), tl.float32), x_ptr) * tl.exp2(logs)[:, None]
-        y = _dot(scores * _between(logs) * dt[None, :], x, y + skip * x.to(tl.float32), x_ptr)
+        scores = _dot(c, tl.trans(b), tl.zeros((CHUNK, CHUNK), tl.float32), x_ptr, PRECISION)
+        y = _dot(c, state, tl.zeros((CHUNK, HEAD_BLOCK), tl.float32), x_ptr, PRECISION) * tl.exp2(logs)[:, None]
+        y = _dot(scores * _between(logs) * dt[None, :], x, y + skip * x.to(tl.float32), x_ptr, PRECISION)
         _write_tokens(y_ptr + first * y_token * UNIT, y_token, count - first, p, HEAD_DIM, y)
         written = x.to(tl.float32) * (tl.exp2(whole - logs) * dt)[:, None]
-        state = _dot(tl.trans(b), written, state * tl.exp2(whole), x_ptr)
+        state = _dot(tl.trans(b), written, state * tl.exp2(whole), x_ptr, PRECISION)
     tl.store(final_ptr + entries, state, inside & (has_final != 0))
 
 
@@ -228,6 +231,7 @@ def chunk_states(
     HEAD_DIM: tl.constexpr,
     STATE_DIM: tl.constexpr,
     CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     STATE_BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
@@ -261,7 +265,7 @@ def chunk_states(
         kept_ptr = states_ptr + (2 * slot + side) * (STATE_DIM * HEAD_DIM)
         write(kept_ptr + (n[:, None] * HEAD_DIM + p[None, :]), state, inside)
         weights = tl.exp2(tl.where(backwards, logs, whole - logs)) * tl.where(backwards, 1.0, dt)
-        state = _dot(tl.trans(b), x.to(tl.float32) * weights[:, None], state * tl.exp2(whole), x_ptr)
+        state = _dot(tl.trans(b), x.to(tl.float32) * weights[:, None], state * tl.exp2(whole), x_ptr, PRECISION)
     tl.store(dinitial_ptr + entries, state, inside & backwards & (has_initial != 0))
 
 
@@ -303,6 +307,7 @@ def head_gradients(
     HEAD_DIM: tl.constexpr,
     STATE_DIM: tl.constexpr,
     CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     STATE_BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
@@ -334,9 +339,9 @@ def head_gradients(
         n = lowest + tl.arange(0, STATE_BLOCK)
         b, c = _tokens(b_ptr, b_token, count, n, STATE_DIM, CHUNK), _tokens(c_ptr, c_token, count, n, STATE_DIM, CHUNK)
         state, dstate = _state_and_gradient(states_ptr, slot, n, p, STATE_DIM, HEAD_DIM)
-        scores = _dot(b, tl.trans(c), scores, x_ptr)
-        recalled = _dot(c, state, recalled, x_ptr)
-        dwritten = _dot(b, dstate, dwritten, x_ptr)
+        scores = _dot(b, tl.trans(c), scores, x_ptr, PRECISION)
+        recalled = _dot(c, state, recalled, x_ptr, PRECISION)
+        dwritten = _dot(b, dstate, dwritten, x_ptr, PRECISION)
         through += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1)
 
     entering = tl.sum(recalled * dy.to(tl.float32), 1) * tl.exp2(logs)
@@ -344,11 +349,11 @@ def head_gradients(
     leaving = tl.sum(dwritten * x.to(tl.float32), 1)
     later = token[None, :] - token[:, None]
     scores *= tl.exp2(tl.where(later >= 0, logs[None, :] - logs[:, None], float("-inf")))
-    dx = _dot(scores, dy, dwritten, x_ptr) * dt[:, None] + tl.load(d_ptr + head) * dy.to(tl.float32)
+    dx = _dot(scores, dy, dwritten, x_ptr, PRECISION) * dt[:, None] + tl.load(d_ptr + head) * dy.to(tl.float32)
     place = (row * seq + start) * heads + head
     _write_tokens(dx_ptr + place * HEAD_DIM, heads * (HEAD_DIM // UNIT), count, p, HEAD_DIM, dx)
 
-    pairs = _dot(x, tl.trans(dy), tl.zeros((CHUNK, CHUNK), tl.float32), x_ptr)
+    pairs = _dot(x, tl.trans(dy), tl.zeros((CHUNK, CHUNK), tl.float32), x_ptr, PRECISION)
     dskip = tl.sum(tl.sum(tl.where(later == 0, pairs, 0.0), 1))
     pairs *= scores
     ddt = leaving + tl.sum(pairs, 1)
@@ -388,6 +393,7 @@ def group_gradients(
     HEAD_DIM: tl.constexpr,
     STATE_DIM: tl.constexpr,
     CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     STATE_BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
@@ -412,14 +418,14 @@ def group_gradients(
         dy = _tokens(dy_ptr + head * HEAD_DIM, dy_token, count, p, HEAD_DIM, CHUNK)
         state, dstate = _state_and_gradient(states_ptr, tile * heads + head, n, p, STATE_DIM, HEAD_DIM)
         logs, whole, dt = _decays(decays_ptr, tile * heads + head, CHUNK)
-        dscores += _dot(dy, tl.trans(x), tl.zeros_like(dscores), x_ptr) * _between(logs) * dt[None, :]
-        dc += _dot(dy, tl.trans(state), tl.zeros_like(dc), x_ptr) * tl.exp2(logs)[:, None]
-        db += _dot(x, tl.trans(dstate), tl.zeros_like(db), x_ptr) * (tl.exp2(whole - logs) * dt)[:, None]
+        dscores += _dot(dy, tl.trans(x), tl.zeros_like(dscores), x_ptr, PRECISION) * _between(logs) * dt[None, :]
+        dc += _dot(dy, tl.trans(state), tl.zeros_like(dc), x_ptr, PRECISION) * tl.exp2(logs)[:, None]
+        db += _dot(x, tl.trans(dstate), tl.zeros_like(db), x_ptr, PRECISION) * (tl.exp2(whole - logs) * dt)[:, None]
 
     b_ptr += (row * b_row + start * b_token) * UNIT + group * STATE_DIM
     c_ptr += (row * c_row + start * c_token) * UNIT + group * STATE_DIM
-    dc = _dot(dscores, _tokens(b_ptr, b_token, count, n, STATE_DIM, CHUNK), dc, x_ptr)
-    db = _dot(tl.trans(dscores), _tokens(c_ptr, c_token, count, n, STATE_DIM, CHUNK), db, x_ptr)
+    dc = _dot(dscores, _tokens(b_ptr, b_token, count, n, STATE_DIM, CHUNK), dc, x_ptr, PRECISION)
+    db = _dot(tl.trans(dscores), _tokens(c_ptr, c_token, count, n, STATE_DIM, CHUNK), db, x_ptr, PRECISION)
     place, stride = ((row * seq + start) * groups + group) * STATE_DIM, groups * (STATE_DIM // UNIT)
     _write_tokens(db_ptr + place, stride, count, n, STATE_DIM, db)
     _write_tokens(dc_ptr + place, stride, count, n, STATE_DIM, dc)

@@ -1,6 +1,9 @@
 """Launch configurations of the convolution and the scan."""
 
+import functools
 from typing import NamedTuple
+
+import triton
 
 from popcorn.backends.popcorn.configs import Tile
 from popcorn.backends.popcorn.language import INTERPRETED
@@ -24,6 +27,12 @@ class ScanTiles(NamedTuple):
     states: Tile
     heads: Tile
     groups: Tile
+
+
+@functools.cache
+def float32_products(device: int) -> str:
+    """NVIDIA's tensor cores reach float32's precision in three passes. AMD's multiply it as it is."""
+    return "tf32x3" if device >= 0 and triton.runtime.driver.active.get_current_target().backend == "cuda" else "ieee"
 
 
 def scan_tiles(head_block: int, state_block: int, bfloat16: bool) -> ScanTiles:
