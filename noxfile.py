@@ -122,6 +122,13 @@ def models(session: nox.Session) -> None:
 
 
 @nox.session
+def cards(session: nox.Session) -> None:
+    """Compiles every tile of Popcorn's own kernels for every card, with no GPU, and holds it to that card's limits."""
+    script, arguments = "backends/popcorn/tests/ahead_of_time.py", session.posargs or ["sweep:all"]
+    session.run(ensure("popcorn"), script, *arguments, env=project_variables() | {"TRITON_INTERPRET": "0"})
+
+
+@nox.session
 def lock(session: nox.Session) -> None:
     """Pins every requirements.in into its requirements.txt."""
     session.run(ensure("tools"), "tools/lock.py")

@@ -1,200 +1,180 @@
-"""Compiles, with no GPU, every kernel that a set of calls would launch. Run as a script, outside the interpreter.
+"""Compiles, with no GPU, every kernel that some calls launch. Run as a script, outside the interpreter.
 
-python ahead_of_time.py usual|checks|worst|sweep|lengths|attention|experts CAPABILITY ...
+python ahead_of_time.py [--ops OP,...] CALLS:CARD,...[:whole] ...
 
-`usual` and `checks` compile a model's calls and the check cases whole. `worst` and `sweep` stop once shared memory is
-laid out, and take the tiles and dtypes that need the most of it, or all. A kernel that needs too much is an error.
-`lengths` stops there too, and makes a training step's calls at many lengths. `attention` does so for the kernels
-that `usual`, `worst` and `lengths` leave out, at the widest head, and `experts` for that op's.
+CALLS names a function of `compiled_calls.py`, and CARD one of `cards.py`, or all. Tiles are chosen and launched as on
+that card, whose limits a stand-in for Triton's driver reports and enforces. Nothing runs. It prints a line of JSON for
+each kernel that is compiled, then for each call that cannot launch, and exits with 3 if there is one. Unless it is
+`whole`, a compile stops once memory is laid out, which is a small part of its time.
 """
 
-import gc
-import inspect
-import itertools
+import argparse
+import contextlib
+import importlib
 import json
 import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
-import triton.language as tl
-from triton._C.libtriton import ir, nvidia, passes
+from cards import CARDS, MOST_THREADS, TENSOR_MEMORY_COLUMNS
+from compiled_calls import CALLS, OFFERED
+from triton._C.libtriton import amd, ir, nvidia, passes
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptx_version_from_options
-from triton.compiler import ASTSource, make_backend
 
 import popcorn
-from popcorn.backends.popcorn import MANIFEST, configs, launch
-from popcorn.declare.plan import check_cases, dims_for, usual_case
 from popcorn.declare.samples import draw
 from popcorn.measure.timer import Step
 
-# The shared memory that one block may ask for.
-LIMIT_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-POINTERS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "int64": "i64", "int32": "i32", "bool": "u1"}
-compiled = {}
+COMPILE = triton.compiler.compile
+CANNOT_LAUNCH = 3
 
 
-def source_of(kernel, arguments):
-    signature, constants, hints = {}, {}, {}
-    parameters = inspect.signature(kernel.jit.fn).parameters.values()
-    for place, (parameter, value) in enumerate(zip(parameters, arguments, strict=True)):
-        name, annotation = parameter.name, parameter.annotation
-        if annotation is tl.constexpr or value is None or (annotation is parameter.empty and value == 1):
-            signature[name], constants[name] = "constexpr", value
-        elif annotation in (tl.int64, tl.float32):
-            signature[name] = "i64" if annotation is tl.int64 else "fp32"
-        else:
-            tensor = isinstance(value, torch.Tensor)
-            signature[name] = "*" + POINTERS[str(value.dtype)[6:]] if tensor else "i32"
-            if (value.data_ptr() if tensor else value) % 16 == 0:
-                hints[place,] = [["tt.divisibility", 16]]
-    return ASTSource(kernel.jit, signature, constants, hints)
-
-
-def name_of(kernel):
-    return f"{kernel.jit.fn.__module__.rpartition('.')[2]}.{kernel.jit.fn.__name__}"
-
-
-def shared_bytes(source, target, warps):
-    """Triton's own passes, up to the one that lays shared memory out. The rest take most of a compile's time."""
-    backend, context, stages = make_backend(target), ir.context(), {}
-    options = backend.parse_options({"num_warps": warps})
+def memory_of(source, target, options):
+    """Bytes of shared memory and columns of tensor memory, from Triton's own passes."""
+    backend, context, stages = triton.compiler.make_backend(target), ir.context(), {}
+    options = backend.parse_options(options)
     ir.load_dialects(context)
     backend.load_dialects(context)
     backend.add_stages(stages, options, source.language)
     codegen = backend.get_codegen_implementation(options)
     module = source.make_ir(target, options, codegen, backend.get_module_map(), context)
     module = stages["ttgir"](stages["ttir"](module, {}), {})
-    manager, ptx = ir.pass_manager(context), get_ptx_version_from_options(options, target.arch)
-    passes.ttgpuir.add_allocate_warp_groups(manager)
-    passes.convert.add_scf_to_cf(manager)
-    nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, target.arch, ptx)
-    manager.run(module, "shared_bytes")
-    return module.get_int_attr("ttg.shared")
+    manager = ir.pass_manager(context)
+    if target.backend == "hip":
+        passes.convert.add_scf_to_cf(manager)
+        amd.passes.ttgpuir.add_allocate_shared_memory(manager)
+    else:
+        passes.ttgpuir.add_combine_tensor_select_and_if(manager)
+        passes.ttgpuir.add_allocate_warp_groups(manager)
+        passes.convert.add_scf_to_cf(manager)
+        ptx = get_ptx_version_from_options(options, target.arch)
+        nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, target.arch, ptx)
+        nvidia.passes.ttnvgpuir.add_allocate_tensor_memory(manager)
+    manager.run(module, "memory_of")
+    return module.get_int_attr("ttg.shared"), module.get_int_attr("ttg.tensor_memory_size") or 0
 
 
-def compile_instead(kernel, plan, key, tensors):
-    kept, _, warps, scalars = plan
-    key = (capability, id(kept), key)
-    if key in compiled:
-        return
-    source, target = source_of(kernel, (*tensors, *scalars)), GPUTarget("cuda", capability, 32)
-    found = compiled[key] = {"kernel": name_of(kernel), "arch": capability, "case": str(case)}
-    found["tokens"] = op.spec.tokens(case.dims)
-    found["shared"] = shared_bytes(source, target, warps)
-    # Attention's tiles are not cut to a GPU beforehand, so their launch is refused and tried again.
-    if found["kernel"].startswith("flash") and found["shared"] > LIMIT_KIB[capability] * 1024 and scalars[-1] > 1:
-        del compiled[key]
-        return compile_instead(kernel, (*plan[:3], (*scalars[:-1], scalars[-1] - 1)), key[2], tensors)
-    if calls in ("usual", "checks"):
-        binary = triton.compile(source, target, {"num_warps": warps})
-        assert binary.asm["cubin"] and binary.metadata.shared == found["shared"], (binary.metadata.shared, found)
-        found["vectorised"] = bool(re.search(r"ld\.global[.\w:]*\.v[248]|cp\.async", binary.asm["ptx"]))
+def code_of(binary):
+    """Whether it loads whole vectors, and the bytes that a thread keeps on the stack for want of registers."""
+    if "amdgcn" in binary.asm:
+        code = binary.asm["amdgcn"]
+        stack = re.search(r"private_segment_fixed_size:? (\d+)", code)
+        return {"vectorised": bool(re.search(r"load_dwordx[24]", code)), "spilled": int(stack[1])}
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    vectorised = re.search(r"ld\.global[.\w:]*\.v[248]|cp\.async", binary.asm["ptx"])
+    return {"vectorised": bool(vectorised), "spilled": int(re.search(r"STACK:(\d+)", usage)[1])}
 
 
-def usual(spec):
-    model = {name: min(size, 4096) if name != "vocab" else 1001 for name, size in spec.sizes.models[0].items()}
-    # An MLP's weights are drawn here, on a CPU.
-    model = {name: min(size, 256) for name, size in model.items()} if "intermediate" in model else model
-    dims = dims_for(spec, 4, model)
-    wide = [usual_case(spec, dims | {spec.widths[0]: 40000}, "float32", True)] if len(spec.dims) == 2 else []
-    return [usual_case(spec, dims, "bfloat16", True), *wide]
+class Compiled:
+    """A kernel whose launch does nothing, unless the card would refuse it."""
+
+    function = packed_metadata = None
+
+    def __init__(self, excess):
+        self.excess = excess
+
+    def launch_metadata(self, *arguments):
+        return None
+
+    def run(self, *arguments):
+        if self.excess:
+            raise triton.OutOfResources(*self.excess)
 
 
-def checks(spec):
-    return [item.case for item in check_cases(spec, "cuda") if item.thorough]
+class Driver:
+    """CPU tensors claim to be on the current device. `call` describes what is running.
+
+    Each job has its own device for each card, so that it finds no kernel that another job compiled.
+    """
+
+    def __init__(self):
+        self.utils, self.whole, self.call, self.devices = self, False, {}, {}
+
+    def get_current_device(self):
+        return self.devices.setdefault((self.call["card"], self.call["calls"]), len(self.devices))
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget(*CARDS[self.call["card"]][:3])
+
+    def get_device_properties(self, device):
+        card = CARDS[list(self.devices)[device][0]]
+        return {"multiprocessor_count": 132, "max_shared_mem": card.shared_kib * 1024, "warpSize": card.warp_size}
+
+    def compile(self, source, target, options):
+        function, card = source.fn.fn, CARDS[self.call["card"]]
+        (shared, columns), threads = memory_of(source, target, options), options["num_warps"] * card.warp_size
+        needs = [
+            (shared, card.shared_kib * 1024, "shared memory"),
+            (columns, TENSOR_MEMORY_COLUMNS, "tensor memory"),
+            (threads, MOST_THREADS, "threads"),
+        ]
+        excess = next((need for need in needs if need[0] > need[1]), None)
+        constants = {source.fn.arg_names[at]: value for (at,), value in source.constants.items()}
+        found = {"kernel": name_of(function), "shared": shared, "threads": threads, "refused": excess and excess[2]}
+        if not excess and self.whole:
+            binary = COMPILE(source, target, options)
+            assert binary.metadata.shared == shared, (binary.metadata.shared, found)
+            found |= code_of(binary)
+        print(json.dumps(found | self.call | {"constants": constants}), flush=True)
+        return Compiled(excess)
+
+    def install(self):
+        triton.runtime.driver.set_active(self)
+        triton.compiler.compile = self.compile
+        torch.Tensor.get_device = lambda tensor: self.get_current_device()
+        torch.cuda.device = contextlib.nullcontext
+        importlib.import_module("popcorn.backends.popcorn.routed.products").grouped_mm = empty_grouped_product
 
 
-def sizes(spec, every):
-    """The widest tiles, or one size for each tile."""
-    if "intermediate" in spec.dims:
-        fixed = {"hidden": 256, "intermediate": 256, "experts": 2, "top_k": 2}
-        return [dims_for(spec, tokens, fixed) for tokens in ((4, 64, 600) if every else (600,))]
-    if "vocab" in spec.dims:
-        counts = (4, configs.LOSS_FEW_ROWS) if every else (4,)
-        return [dims_for(spec, tokens, {"hidden": 16, "vocab": 32768}) for tokens in counts]
-    if "head_dim" in spec.dims or "channels" in spec.dims:
-        return [dims_for(spec, 4, model) for model in spec.sizes.models[: None if every else 1]]
-    widest = {"softmax": [32768], "swiglu": [4096], "geglu": [4096]}.get(spec.name, [6144, 40000])
-    widths = [*configs.SOFTMAX, 40000] if every and spec.name not in ("swiglu", "geglu") else widest
-    return [dims_for(spec, 4, {spec.widths[0]: width}) for width in widths]
+def empty_grouped_product(left, right, ends):
+    """torch's own would follow `ends`, which no kernel has written."""
+    return left.new_empty(*(() if right.dim() == 3 else ends.shape), left.shape[0], right.shape[-1])
 
 
-def mixes(spec, every):
-    """Dtypes for the first tensor, the other activations and the parameters. float16 needs what bfloat16 does."""
-    if every:
-        return list(itertools.product(("bfloat16", "float32"), repeat=3))
-    return [("bfloat16", "bfloat16", "float32"), ("float32",) * 3]
+def name_of(function):
+    return f"{function.__module__.removeprefix('popcorn.backends.popcorn.')}.{function.__name__}"
 
 
-def demanding(spec, every):
-    optional = [param.name for param in spec.tensors if param.optional]
-    for dims, mix, present in itertools.product(sizes(spec, every), mixes(spec, every), (True, False)[: 1 + every]):
-        case = usual_case(spec, dims, "float32", True, dict.fromkeys(optional, present))
-        floats = [param for param in spec.present(case) if param.floating]
-        dtypes = {param.name: mix[1 if spec.has_length(param) else 2] for param in floats} | {floats[0].name: mix[0]}
-        autocast = "bfloat16" if spec.follows_autocast and mix[0] == "bfloat16" else None
-        yield case._replace(dtypes=case.dtypes | dtypes, autocast=autocast)
+def failures(driver, calls, cards, ops):
+    for name, backend in OFFERED:
+        op = popcorn.KERNELS[name]
+        impl = op.definition.named(backend)
+        for case in CALLS[calls](op.spec) if name in (ops or [name]) else ():
+            if impl.limit_refusals(case):
+                continue
+            arguments = draw(op.spec, case, torch.device("cpu"))
+            for card in cards:
+                driver.call = {"card": card, "calls": calls, "tokens": op.spec.tokens(case.dims), "case": str(case)}
+                try:
+                    Step(op.spec, impl.load(), case, arguments)()
+                except triton.TritonError as error:
+                    yield driver.call | {"op": name, "failed": str(error)}
 
 
-def lengths(spec):
-    """One token, and counts on both sides of every multiple that Triton or a tile could notice."""
-    heads = ("linear_cross_entropy", "linear_logprobs")
-    if spec.name not in ("rms_norm", "add_rms_norm", "rope", "swiglu", "geglu", *heads):
-        return []
-    model = {name: min(size, 256) for name, size in spec.sizes.models[1].items()}
-    counts = (48, 1, 2, 15, 16, 17, 33, 127, 128, 511, 513, 1000, 2051)
-    return [usual_case(spec, dims_for(spec, tokens, model), "bfloat16", True) for tokens in counts]
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--ops", type=lambda names: names.split(","))
+    parser.add_argument("jobs", nargs="+", type=lambda job: job.split(":"))
+    given = parser.parse_args()
+    driver, failed = Driver(), []
+    driver.install()
+    for calls, cards, *extent in given.jobs:
+        driver.whole = extent == ["whole"]
+        failed += failures(driver, calls, list(CARDS) if cards == "all" else cards.split(","), given.ops)
+    for each in failed:
+        print(json.dumps(each))
+    return CANNOT_LAUNCH if failed else 0
 
-
-def attention(spec, every=False):
-    """A window, another length and other heads need no other kernel. A soft cap does, of the same shared memory."""
-    if not (every or spec.name == "attn_varlen"):
-        return
-    calls = [(48, 2, None), (17, 1, 1), (2051, 3, 16)]
-    for width, (tokens, group, window) in itertools.product(configs.ATTENTION if every else [256], calls):
-        dims = dims_for(spec, tokens, {"q_heads": group, "kv_heads": 1, "head_dim": width})
-        yield usual_case(spec, dims, "bfloat16", True, {"causal": window != 1, "window_size": window})
-
-
-def experts(spec):
-    """With biases and a clamp, at lengths on both sides of a tile's height."""
-    changes = {"gate_up_bias": True, "down_bias": True, "interleaved": True, "limit": 7.0}
-    for tokens, top_k in [(48, 2), (1, 1), (17, 3), (2051, 16)]:
-        dims = dims_for(spec, tokens, {"hidden": 256, "intermediate": 256, "experts": 16, "top_k": top_k})
-        yield usual_case(spec, dims, "bfloat16", True, changes)
-
-
-CALLS = {
-    "experts": experts,
-    "attention": attention,
-    "lengths": lengths,
-    "usual": usual,
-    "checks": checks,
-    "worst": lambda spec: demanding(spec, every=False),
-    "sweep": lambda spec: attention(spec, True) if "window_size" in spec.positional else demanding(spec, every=True),
-}
 
 if __name__ == "__main__":
-    calls, *capabilities = sys.argv[1:]
-    launch.Kernel._ordinary = compile_instead
-    configs.capacity = lambda device: (132, LIMIT_KIB[capability] * 1024)
-    # The kernels take both when they are imported.
-    from popcorn.backends.popcorn import norm
-
-    variants = {"attention": ["triton"], "sweep": [None, "triton"], "checks": [None, "triton"]}.get(calls, [None])
-    adapters = [adapter for adapter in MANIFEST.adapters if not adapter.plain_torch and adapter.variant in variants]
-    if calls not in ("sweep", "checks"):
-        adapters = [adapter for adapter in adapters if (adapter.op == "experts") == (calls == "experts")]
-    for capability, adapter in itertools.product(map(int, capabilities), adapters):  # noqa: B007 - read above
-        op = popcorn.KERNELS[adapter.op]
-        impl = op.definition.named(f"popcorn:{adapter.variant}" if adapter.variant else "popcorn")
-        norm.backward_plans.cache_clear()
-        configs.attention_tiles.cache_clear()
-        for case in (case for case in CALLS[calls](op.spec) if not impl.limit_refusals(case)):
-            Step(op.spec, impl.load(), case, draw(op.spec, case, torch.device("cpu")))()
-    declared = [name_of(each) for each in gc.get_objects() if type(each) is launch.Kernel]
-    print(json.dumps([declared, list(compiled.values())]))
-    too_large = [str(each) for each in compiled.values() if each["shared"] > LIMIT_KIB[each["arch"]] * 1024]
-    sys.exit("\n".join(["These need too much shared memory:", *too_large]) if too_large else 0)
+    sys.exit(main())

@@ -1,40 +1,92 @@
+"""Every kernel compiles for every card and stays within its limits. `nox -s cards` tries every tile."""
+
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from cards import CARDS
+
+import popcorn.backends.popcorn as backend
+
+ROOT = Path(backend.__file__).parent
+DECLARED = {
+    ".".join((*path.relative_to(ROOT).with_suffix("").parts, name))
+    for path in ROOT.rglob("*.py")
+    for name in re.findall(r"^@Kernel\ndef (\w+)", path.read_text(), re.MULTILINE)
+}
+STREAMING = ("norm_kernels", "glu", "softmax", "rotary_kernels", "loss_kernels", "logprob_kernels", "grouped")
+# The least shared memory of each maker's.
+TIGHTEST = ("sm_86", "gfx942")
+# They read a few numbers for each row.
+SCALAR = {
+    "loss_kernels.reduce",
+    "routed.routing_kernels.share_gradient",
+    "routed.routing_kernels.sort",
+    "state_space.scan_kernels.sum_decays",
+}
+# Their widest tiles have 32 warps, which on AMD are 2048 threads. The backward is then not reached.
+TOO_MANY_THREADS = {"norm_kernels.forward", "softmax.forward", "loss_kernels.forward"}
+NOT_REACHED = {"softmax.backward", "loss_kernels.backward"}
 
 
-def compiled_for(calls, capability, cache):
-    """The script fails if a kernel needs more shared memory than the GPU has."""
+def compiled_for(jobs, cache):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
-    command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), calls, *capability.split()]
+    command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), *jobs]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    declared, compiled = json.loads(result.stdout)
-    return set(declared), compiled
+    assert result.returncode in (0, 3), result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()]
 
 
-@pytest.mark.parametrize("capability", ["90", *(pytest.param(arch, marks=pytest.mark.slow) for arch in ("80", "100"))])
-def test_every_kernel_compiles(capability, tmp_path):
-    declared, compiled = compiled_for("usual", capability, tmp_path)
-    assert {each["kernel"] for each in compiled} == declared
-    assert {each["kernel"] for each in compiled if not each["vectorised"]} <= {"loss_kernels.reduce"}
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    jobs = "quick:sm_90:whole", "lengths:sm_90", f"worst:{','.join(TIGHTEST)}"
+    return compiled_for(jobs, tmp_path_factory.mktemp("triton"))
 
 
-def test_every_kernel_at_its_widest_fits_every_gpus_shared_memory(tmp_path):
-    declared, compiled = compiled_for("worst", "80 86 89 90 100 120", tmp_path)
-    assert len({(each["kernel"], each["arch"]) for each in compiled}) == 6 * len(declared)
+def launched(compiled, calls, card):
+    found = [each for each in compiled if (each["calls"], each["card"]) == (calls, card)]
+    failed = [each for each in found if "failed" in each]
+    assert [each for each in failed if not (card == "gfx942" and "threads" in each["failed"])] == []
+    return [each for each in found if "kernel" in each]
 
 
-def test_no_later_length_compiles_a_training_steps_kernel_again(tmp_path):
-    _, compiled = compiled_for("lengths", "90", tmp_path)
-    assert len(compiled) > 10 and {each["tokens"] for each in compiled} == {48}
+def assert_fit(kernels, card):
+    refused = {(each["kernel"], each["refused"]) for each in kernels if each["refused"]}
+    assert {name for name, lack in refused if lack == "threads"} == (TOO_MANY_THREADS if card == "gfx942" else set())
+    # A launch that is refused for its pipeline is tried again with a shallower one. These plan theirs beforehand.
+    assert [name for name, lack in refused if lack != "threads" and name.startswith(("norm", "delta"))] == []
+    assert {each["kernel"] for each in kernels} == DECLARED - (NOT_REACHED if card == "gfx942" else set())
 
 
-def test_attention_fits_both_sizes_of_shared_memory_and_never_compiles_again(tmp_path):
-    _, compiled = compiled_for("attention", "86 90", tmp_path)
-    assert len({(each["kernel"], each["arch"]) for each in compiled}) == 6
-    assert {each["tokens"] for each in compiled} == {48}
+def test_the_kernels_that_stream_rows_compile_to_wide_loads(compiled):
+    kernels = launched(compiled, "quick", "sm_90")
+    assert {each["kernel"] for each in kernels} >= {name for name in DECLARED if name.startswith(STREAMING)}
+    assert {each["kernel"] for each in kernels if not each["vectorised"]} <= SCALAR
+
+
+@pytest.mark.parametrize("card", TIGHTEST)
+def test_every_kernel_at_its_widest_fits_the_tightest_cards(card, compiled):
+    assert_fit(launched(compiled, "worst", card), card)
+
+
+def test_hopper_keeps_whole_pipelines_and_no_later_length_compiles_a_kernel_again(compiled):
+    kernels = launched(compiled, "lengths", "sm_90")
+    assert len(kernels) > 30 and {(each["tokens"], each["refused"]) for each in kernels} == {(48, None)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", [card for card in CARDS if card not in TIGHTEST])
+def test_every_kernel_at_its_widest_fits_the_other_cards(card, tmp_path):
+    assert_fit(launched(compiled_for([f"worst:{card}"], tmp_path), "worst", card), card)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_100"])
+def test_every_kernel_compiles_to_wide_loads(card, tmp_path):
+    kernels = launched(compiled_for([f"usual:{card}:whole"], tmp_path), "usual", card)
+    assert {each["kernel"] for each in kernels} == DECLARED
+    assert {each["kernel"] for each in kernels if not each.get("vectorised", True)} <= SCALAR

@@ -1,11 +1,5 @@
 """The Triton gated delta rule before the judge: in the interpreter, or on the GPU if there is one."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from judging import assert_passes, small_case
@@ -85,19 +79,6 @@ def test_views_of_one_projection_are_all_that_the_backward_holds(triton_device):
 )
 def test_every_hazard(dtype, changes, triton_device):
     assert_passes(NAME, TRITON, case_with({"value_heads": 1}, dtype, **changes), triton_device, thorough=True)
-
-
-@pytest.mark.parametrize(
-    "call",
-    ["90 128", *(pytest.param(call, marks=pytest.mark.slow) for call in ("80 128", "86 128", "86 256", "90 256"))],
-)
-def test_each_kernel_fits_shared_memory_and_serves_every_length_and_count_of_heads(call, tmp_path):
-    command = [sys.executable, Path(__file__).with_name("delta_ahead_of_time.py"), *call.split()]
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    scans = ["scan_forward", "scan_reverse", "scan_forward"]
-    assert json.loads(result.stdout) == ["prepare_chunks", *scans, "query_gradient", "key_gradient", "step_once"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

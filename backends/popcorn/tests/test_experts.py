@@ -1,11 +1,5 @@
 """Each first-party `experts` before the judge, and what the judge does not look at."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from judging import assert_passes, small_case
@@ -111,14 +105,3 @@ def test_frozen_weights_skip_their_products(launches, triton_device):
         weight.requires_grad_(False)
     results(ours(), given, leaves[:2])
     assert [name for name, _ in launches] == ["gated", "plain", "ungated", "plain"]
-
-
-@pytest.mark.parametrize("arch", ["86", *(pytest.param(each, marks=pytest.mark.slow) for each in ("80", "90", "100"))])
-def test_it_fits_shared_memory_and_never_compiles_again(arch, tmp_path):
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), "experts", arch]
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    compiled = json.loads(result.stdout)[1]
-    assert len({each["kernel"] for each in compiled}) == 8
-    assert {each["tokens"] for each in compiled} == {48}
