@@ -22,6 +22,7 @@ from popcorn.declare.plan import dims_for, plan, usual_case
 from popcorn.declare.short_case import short_case
 from popcorn.evidence.environment import Environment
 from popcorn.evidence.store import local_store
+from popcorn.workload.frozen import Frozen, FrozenChoice
 
 CPU = torch.device("cpu")
 # Its reference is a token loop, and its chunked form needs nothing but torch.
@@ -194,6 +195,18 @@ def test_what_turns_it_off(variable, in_this_process, monkeypatch, tmp_path):
     else:
         monkeypatch.setenv(*variable.split("="))
     assert ran(inputs()) == "torch" and not in_this_process
+
+
+def test_a_frozen_kernel_that_an_upgrade_changed_is_checked_and_then_runs(in_this_process, tmp_path, monkeypatch):
+    choice = FrozenChoice.of(OP.definition, OP.definition.named("popcorn"), case_of(), CPU, current_criteria())
+    Frozen(tmp_path / "frozen.jsonl", [choice._replace(fingerprint="earlier-code")]).write()
+    popcorn.load_frozen(tmp_path / "frozen.jsonl")
+    # On a CPU, plain torch needs no pass.
+    monkeypatch.setattr("popcorn.workload.frozen.PlainTorch", ())
+    with first_use.paused(), pytest.raises(popcorn.DispatchError, match="freeze again"):
+        OP(**inputs())
+    with pytest.warns(popcorn.UnvalidatedWarning, match="freeze again"):
+        assert ran(inputs()) == "popcorn" and stored() == [("popcorn", "pass")]
 
 
 @pytest.mark.filterwarnings("error")

@@ -34,14 +34,15 @@ def run(tmp_path_factory):
     return json.loads(out.read_text())
 
 
-@pytest.mark.parametrize("workload", ["trainer", "sft"])
+@pytest.mark.parametrize("workload", ["trainer", "sft", "moe"])
 def test_popcorn_trains_as_stock_does(run, workload):
     results = run["workloads"][workload]["results"]
     assert list(model_report.counted(results)) == ["stock", "popcorn"]
     (stock,), (patched,) = results["stock"], results["popcorn"]
     assert len(patched["losses"]) == 1 + 2 + 4
     assert stock["built_logits"] and not patched["built_logits"]
-    assert {"rms_norm", "rope", "swiglu", "linear_cross_entropy"} <= patched["choices"].keys()
+    mlp = "experts" if workload == "moe" else "swiglu"
+    assert {"rms_norm", "rope", mlp, "linear_cross_entropy"} <= patched["choices"].keys()
 
 
 @pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
@@ -52,11 +53,6 @@ def test_the_curves_on_real_text_agree(tmp_path, monkeypatch):
     losses = json.loads(out.read_text())["losses"]
     assert losses["patched"] == pytest.approx(losses["unpatched"], abs=0.002)
     assert losses["unpatched"][0] - losses["unpatched"][-1] > 0.05
-
-
-def test_a_refusal_is_a_result(run):
-    results = run["workloads"]["moe"]["results"]
-    assert [results[name][0]["status"] for name in ("stock", "popcorn")] == ["ok", "refused"]
 
 
 def test_padding_is_not_counted(run):
@@ -83,8 +79,9 @@ def test_the_ratio_is_against_the_strongest_baseline_whose_loss_agrees(run, tmp_
     assert "| 1.50× Liger |" in model_report.tables(run)
     results["popcorn"] = variant(4, [*stock["losses"][:-1], float("nan")])
     assert model_report.against_strongest(results, "later") == ""
+    run["workloads"]["moe"]["results"]["popcorn"] = [{"status": "crash"}]
     model_report.chart(run, tmp_path / "chart.svg")
-    assert all(text in (tmp_path / "chart.svg").read_text() for text in ("1.33×", "loss differs", "Popcorn: refused"))
+    assert all(text in (tmp_path / "chart.svg").read_text() for text in ("1.33×", "loss differs", "Popcorn: crash"))
     assert model_report.counted({name: variant(1, [6.0] * 7) for name in results}) == {}
 
 

@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 
 import torch
 from model_training import release_memory, train, warm_up
-from model_variants import VARIANTS, Refused
+from model_variants import VARIANTS
 
 # Each child starts with these empty, so that no variant finds a new length already compiled by another.
 CACHES = ("POPCORN_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
@@ -68,8 +68,6 @@ def _guarded(connection, work, *arguments):
     try:
         work(connection, *arguments)
         connection.send(PAUSE)
-    except Refused as error:
-        connection.send({"failure": ("refused", str(error))})
     except Exception as error:
         status = "out of memory" if _is_out_of_memory(error) else "crash"
         connection.send({"failure": (status, traceback.format_exc()[-4000:])})

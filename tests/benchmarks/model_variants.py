@@ -16,10 +16,6 @@ CORE_WHEEL = ("torch", "inductor", "popcorn")
 LOSS_CHUNKS_BY_HAND = 4
 
 
-class Refused(Exception):
-    """The variant does not take this model."""
-
-
 class Stock:
     # The parts of a batch that are not sent to the device.
     on_host, autocasts = (), False
@@ -116,10 +112,7 @@ class Popcorn(Stock):
         import popcorn
 
         model = build(workload, device)
-        try:
-            self.notes["patch"] = repr(popcorn.patch(model))
-        except popcorn.hf.UnsupportedModelError as error:
-            raise Refused(str(error)) from error
+        self.notes["patch"] = repr(popcorn.patch(model))
         return model
 
     @contextlib.contextmanager

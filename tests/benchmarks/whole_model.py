@@ -3,7 +3,7 @@
     python tests/benchmarks/whole_model.py --out results/workloads.json
     python tests/benchmarks/model_report.py results/workloads.json --chart docs/whole-model.svg
 
-Results are written as they come. A variant that refuses, runs out of memory, crashes or hangs is a result too.
+Results are written as they come. A variant that runs out of memory, crashes or hangs is a result too.
 With `--model llama` or `--model qwen3` it measures decoding, compiled training and tuning instead: see model_modes.py.
 """
 
@@ -147,7 +147,7 @@ def main():
             print(f"{run['seconds']:4.0f} s  {name} {variant}: {outcome}  {error}", file=sys.stderr, flush=True)
     print(tables(run))
     results = [each for workload in run["workloads"].values() for runs in workload["results"].values() for each in runs]
-    return int(any("error" in result and result["status"] != "refused" for result in results))
+    return int(any("error" in result for result in results))
 
 
 if __name__ == "__main__":

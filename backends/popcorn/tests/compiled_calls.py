@@ -1,6 +1,5 @@
 """The calls whose kernels `ahead_of_time.py` compiles. Each function of `CALLS` gives an op's cases."""
 
-
 from popcorn.backends.popcorn import MANIFEST, configs
 from popcorn.declare.plan import check_cases, dims_for, usual_case
 

@@ -21,6 +21,7 @@ from popcorn.selection.explanation import Explanation
 from popcorn.selection.objective import Criteria
 from popcorn.selection.ranker import Ranker
 from popcorn.torch_private import deterministic
+from popcorn.workload.frozen import AwaitsCheck
 
 _log = logging.getLogger(__name__)
 
@@ -58,6 +59,10 @@ class Chooser:
     def order(self, case: Case, device: torch.device, criteria: Criteria) -> list[Implementation]:
         """What to try, best first, ending with the reference. A frozen choice comes alone."""
         if settings.frozen is not None:
+            try:
+                return [self._frozen(case, device, criteria)]
+            except AwaitsCheck as error:
+                first_use.before(Call(self._op, case, device, criteria, error.backend))
             return [self._frozen(case, device, criteria)]
         if not measuring.active:
             first_use.before(Call(self._op, case, device, criteria))

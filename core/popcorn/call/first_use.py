@@ -29,10 +29,13 @@ from popcorn.torch_private import running_node
 
 
 class Call(NamedTuple):
+    """`frozen` names the one implementation that it may run."""
+
     op: str
     case: Case
     device: torch.device
     criteria: Criteria
+    frozen: str | None = None
 
 
 # Takes a model and the call that needs a check, and gives the model's other calls.
@@ -65,7 +68,7 @@ class FirstUse:
 
     def nominee(self, call: Call) -> str | None:
         """What this call would have checked, and would run if that passed."""
-        job = self._job(call) if self.serves(call.device) else None
+        job = self._job(call) if self._may_check(call.device) else None
         return job.tasks[0].impl if job else None
 
     def is_postponing(self, device: torch.device) -> bool:
@@ -74,7 +77,7 @@ class FirstUse:
 
     def before(self, call: Call) -> None:
         """Never raises for a check's sake: the call then runs what was checked earlier, or the reference."""
-        if not self.serves(call.device) or not ((job := self._job(call)) or self._postponed):
+        if not self._may_check(call.device) or not ((job := self._job(call)) or self._postponed):
             return
         if _is_a_bad_moment(call.device):
             if job and (key := (call.device, repr(job.tasks[-1]))) not in self._postponed:
@@ -93,7 +96,10 @@ class FirstUse:
                 self._warn(f"no more kernels are checked on first use, because {error}")
 
     def serves(self, device: torch.device) -> bool:
-        if self._gave_up or self._paused.active or settings.frozen or not environment_of(device).is_gpu:
+        return settings.frozen is None and self._may_check(device)
+
+    def _may_check(self, device: torch.device) -> bool:
+        if self._gave_up or self._paused.active or not environment_of(device).is_gpu:
             return False
         is_off = os.environ.get(FIRST_USE_SWITCH, "").strip() and not switched_on(FIRST_USE_SWITCH)
         return not (is_off or switched_on("POPCORN_SKIP_REPORTS"))
@@ -129,9 +135,12 @@ class FirstUse:
 
     def _job(self, call: Call) -> Job | None:
         """For the best nominee that has a check still to come. Workers can import only built-in ops and backends."""
-        if not definition_of(call.op).built_in:
+        definition, ranker = definition_of(call.op), CATALOG[call.op]._router.chooser.ranker
+        if not definition.built_in or (settings.frozen and not call.frozen):
             return None
-        nominees = CATALOG[call.op]._router.chooser.ranker.nominees(*call[1:])
+        nominees = (
+            [definition.named(call.frozen)] if call.frozen else ranker.nominees(call.case, call.device, call.criteria)
+        )
         able = (impl for impl in nominees if impl.manifest and (call.op, impl.name) not in self._unchecked)
         return next((Job((), tasks) for impl in able if (tasks := _tasks(call, impl))), None)
 

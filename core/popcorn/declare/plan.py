@@ -306,7 +306,9 @@ def make_case(spec: OpSpec, dims: Dims, precision: Precision, setting: dict[str,
     used = {name for param in present for axis in param.pattern for name in axis.needs()} - set(spec.sized_by)
     from_options = {name: setting[name] for name in spec.sized_by}
     return Case(
-        dims=spec.fitted({name: size for name, size in spec.with_added_dims(dims).items() if name in used} | from_options),
+        dims=spec.fitted(
+            {name: size for name, size in spec.with_added_dims(dims).items() if name in used} | from_options
+        ),
         dtypes={param.name: _dtype(spec, param, precision) for param in present},
         options={option.name: setting[option.name] for option in spec.options},
         grad=tuple(param.name for param in present if grad and param.floating and not param.usually_frozen),

@@ -28,6 +28,12 @@ _HEADER = "popcorn_frozen"
 _CHOICE_FIELDS = {"backend": str, "fingerprint": str, "arch": str, "objective": str, "compiled": bool, "lean": bool}
 
 
+class AwaitsCheck(DispatchError):
+    """An upgrade changed a frozen backend of Popcorn's own, and its new code has no pass here."""
+
+    backend = ""
+
+
 class FrozenChoice(NamedTuple):
     item: Item
     backend: str
@@ -113,8 +119,12 @@ class Frozen:
                 message = f"{spec.name}[{impl.name!r}] {change} after {self.path} was written: freeze again"
                 # An upgrade of Popcorn must not strand the file, so a backend of its own runs on its new evidence.
                 upgraded = definition.built_in and impl.backend in own_manifests()
-                if change == "changed" and not (upgraded and _vouched_for(impl, case, place, evidence_of)):
+                if change == "changed" and not upgraded:
                     raise DispatchError(message)
+                if change == "changed" and not _vouched_for(impl, case, place, evidence_of):
+                    error = AwaitsCheck(message)
+                    error.backend = impl.name
+                    raise error
                 warn_once(UnvalidatedWarning, message, topic=f"changed since {self.path}")
             return impl
         sort = "deterministic choice" if criteria.deterministic else "choice"

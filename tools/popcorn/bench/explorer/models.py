@@ -56,7 +56,9 @@ _HEADS = {"q_heads": 32, "kv_heads": 8, "head_dim": 128}
 _ATTENTION = [Part("rotary embedding", "rope", _HEADS), Part("attention", "attn", _HEADS, {"causal": True})]
 _NORM = Part("norm", "rms_norm", {"normalized_shape": 4096})
 _CONVOLUTION = Part("short convolution", "causal_conv1d", {"channels": 8192, "width": 4}, training=True)
-_RECURRENCE = Part("recurrence", "gated_delta_rule", {"heads": 16, "value_heads": 32, "key_dim": 128, "value_dim": 128}, training=True)
+_RECURRENCE = Part(
+    "recurrence", "gated_delta_rule", {"heads": 16, "value_heads": 32, "key_dim": 128, "value_dim": 128}, training=True
+)
 _STATE = {"initial_state": True, "output_final_state": True}
 
 # Each kind's name: whose sizes it has, and its parts.

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn import KERNELS
 from popcorn.backends.popcorn.configs import Tile
 from popcorn.backends.popcorn.launch import Kernel
 from popcorn.backends.popcorn.state_space import tiles
@@ -17,7 +18,7 @@ from popcorn.backends.popcorn.state_space.sequences import (
     readable,
     strides,
 )
-from popcorn.kernels._adapting import dense, library_call, needs_grad, refuse_second_order
+from popcorn.kernels._adapting import dense, needs_grad, refuse_second_order
 
 # x, weight, bias, the initial state and the edges.
 _Inputs = tuple[Any, ...]
@@ -72,7 +73,6 @@ class _Convolution(torch.autograd.Function):
         return None, None, dx, dweight, dbias, dinitial, None
 
 
-@library_call
 def causal_conv1d(
     x: Tensor,
     weight: Tensor,
@@ -82,6 +82,9 @@ def causal_conv1d(
     output_final_state: bool,
     cu_seqlens: Tensor | None,
 ) -> Any:
+    if x.numel() == 0:
+        others = activation, initial_state, output_final_state, cu_seqlens
+        return KERNELS["causal_conv1d"].reference(x, weight, bias, *others)
     bias = None if bias is None else dense(bias)
     initial = None if initial_state is None else dense(initial_state)
     inputs = readable(x, _unit(x)), dense(weight), bias, initial, as_edges(cu_seqlens)

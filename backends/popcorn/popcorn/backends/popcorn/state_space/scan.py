@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from popcorn import KERNELS
 from popcorn.backends.popcorn.configs import Tile
 from popcorn.backends.popcorn.launch import Kernel
 from popcorn.backends.popcorn.rows import covering_block
 from popcorn.backends.popcorn.state_space import scan_kernels, tiles
 from popcorn.backends.popcorn.state_space.sequences import as_edges, count_sequences, count_tiles, readable, strides
-from popcorn.kernels._adapting import dense, library_call, needs_grad, refuse_second_order
+from popcorn.kernels._adapting import dense, needs_grad, refuse_second_order
 
 
 def _floats(like: Tensor, *shape: int) -> Tensor:
@@ -123,7 +124,6 @@ class _Scan(torch.autograd.Function):
         return None, dx, ddt, da, db, dc, dd, dinitial, None
 
 
-@library_call
 def mamba2_scan(
     x: Tensor,
     dt: Tensor,
@@ -135,6 +135,8 @@ def mamba2_scan(
     output_final_state: bool,
     cu_seqlens: Tensor | None,
 ) -> Any:
+    if x.numel() == 0:
+        return KERNELS["mamba2_scan"].reference(x, dt, A, B, C, D, initial_state, output_final_state, cu_seqlens)
     a = dense(A.float())
     d = torch.zeros_like(a) if D is None else dense(D.float())
     initial = None if initial_state is None else dense(initial_state.float())
