@@ -1,6 +1,7 @@
 """Popcorn's own Triton kernels, its recurrences in plain torch, and packed attention through torch's own kernel."""
 
 from popcorn.backends.popcorn import chunked, delta, lora, routed, state_space
+from popcorn.backends.popcorn.releases import TUPLES
 from popcorn.declare.manifest import USUAL_FLOATS, Adapter, Caution, Manifest, absent, at_most, multiple_of, option_is
 from popcorn.evidence.environment import TRITON_DISTRIBUTIONS
 from popcorn.kernels._attention_limits import HALF_PRECISION
@@ -41,7 +42,7 @@ MANIFEST = Manifest(
     install="pip install triton (a CUDA build of torch brings it)",
     adapters=(
         *(Adapter(op, f"{module}:{op}") for module, ops in _OPS_BY_MODULE.items() for op in ops),
-        Adapter("norm_rope", "norm_rotary:norm_rope", (at_most("head_dim", 1024),), variant="triton"),
+        Adapter("norm_rope", "norm_rotary:norm_rope", (at_most("head_dim", 1024), TUPLES), variant="triton"),
         *chunked.ADAPTERS,
         *delta.ADAPTERS,
         *lora.ADAPTERS,

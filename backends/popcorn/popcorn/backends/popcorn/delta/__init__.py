@@ -14,12 +14,14 @@ and `gradients` is again for all chunks at once. The norms are factors of whole 
 they are given, and no normalised copy is made.
 """
 
+from popcorn.backends.popcorn.releases import triton_from
 from popcorn.declare.manifest import Adapter, Limit, at_most, same_dtype
 
 _LIMITS = (
     Limit("needs float16 or bfloat16", lambda case: case.dtypes["q"] != "float32"),
     same_dtype("q", "k", "v"),
     at_most("key_dim", 256),
+    triton_from("3.4"),
 )
 
 ADAPTERS = (Adapter("gated_delta_rule", "delta.rule:gated_delta_rule", _LIMITS, variant="triton"),)

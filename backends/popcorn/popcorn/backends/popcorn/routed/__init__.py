@@ -1,5 +1,8 @@
 """A mixture of experts, in grouped products."""
 
+import torch
+
+from popcorn.backends.popcorn.releases import TUPLES
 from popcorn.declare.case import Case
 from popcorn.declare.manifest import Adapter, Limit, multiple_of
 
@@ -22,10 +25,11 @@ _TORCH_PRODUCT = (
     multiple_of("hidden", 8),
     multiple_of("intermediate", 8),
     Limit("needs under 1024 experts", lambda case: case.dims["experts"] < 1024),
+    Limit("needs torch 2.8 or later", lambda case: hasattr(torch, "_grouped_mm")),
 )
 
 ADAPTERS = (
-    Adapter("experts", "routed.mixture:experts", (_SMALL_OFFSETS,)),
-    Adapter("experts", "routed.mixture:around_torch_products", _TORCH_PRODUCT, variant="grouped_fused"),
+    Adapter("experts", "routed.mixture:experts", (_SMALL_OFFSETS, TUPLES)),
+    Adapter("experts", "routed.mixture:around_torch_products", (*_TORCH_PRODUCT, TUPLES), variant="grouped_fused"),
     Adapter("experts", "routed.plain:experts", _TORCH_PRODUCT, "grouped", plain_torch=True, needs_device=True),
 )
