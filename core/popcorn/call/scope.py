@@ -34,8 +34,12 @@ class Scope:
 class Forced:
     """What `op["name"]` gives: call it, or use it as a context manager."""
 
+    # torch 2.5's Dynamo prints an instance that it has not initialised.
+    _title = ""
+
     def __init__(self, op: Any, scope: Scope, backend: str) -> None:
         self._op, self._scope, self.backend = op, scope, backend
+        self._title = op.name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._op(*args, backend=self.backend, **kwargs)
@@ -57,4 +61,4 @@ class Forced:
         return operator.getitem, (self._op, self.backend)
 
     def __repr__(self) -> str:
-        return f"{self._op.name}[{self.backend!r}]"
+        return self._title and f"{self._title}[{self.backend!r}]"
