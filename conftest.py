@@ -42,6 +42,14 @@ def pytest_runtest_call(item):
         raise
 
 
+def pytest_runtest_setup(item):
+    import torch
+
+    for mark in item.iter_markers("torch_from"):
+        if torch.__version__ < mark.args[0]:
+            pytest.skip(f"needs torch {mark.args[0]}")
+
+
 def pytest_collection_finish(session):
     """Triton picks its mode when it is imported, and torch imports it on its own, so this comes before any test."""
     import torch

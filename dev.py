@@ -1,7 +1,7 @@
 """Sets up what a task needs under .envs/, then runs it. Needs only Python 3.11 or later.
 
 python dev.py demo        check and time a few ops here, show the winners, and make a dispatched call
-python dev.py check       lint, types, the Bazel tests, and installs from the wheel and from git
+python dev.py check       lint, types, installs from the wheel and from git, the Bazel tests, and the oldest versions
 python dev.py popcorn ... the command line, from this checkout
 python dev.py nox ...     any other task; `nox -l` lists them
 """
@@ -29,10 +29,10 @@ def check(arguments: list[str]) -> int:
         core, builder = pool.submit(ensure, "core"), pool.submit(bazel)
         os.environ.update(provide())
         core.result(), builder.result()
-        others = pool.submit(lambda: [ensure(name) for name in ("tests", *BACKENDS)])
+        others = pool.submit(lambda: [ensure(name) for name in ("tests", *BACKENDS, "tests-oldest")])
         failed = nox("--stop-on-first-error", "-s", "lint", "build", "cluster", *arguments)
         others.result()
-    return failed or nox("-s", "test", *arguments)
+    return failed or nox("-s", "test", "oldest", *arguments)
 
 
 def main() -> int:

@@ -15,7 +15,7 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent / "tools"))
 
 from bazel_setup import bazel, registry_is_reachable
-from environments import BACKENDS, ENVS, ROOT, bench_environment, bench_variables, ensure, project_variables
+from environments import BACKENDS, ENVS, ROOT, bench_environment, bench_variables, ensure, overlay, project_variables
 from prerequisites import provide
 
 # Sessions use the pinned environments under .envs, which Bazel shares.
@@ -24,6 +24,8 @@ nox.options.sessions = ["lint", "test"]
 RESULTS, SHIPPED = ROOT / "results", ROOT / "reports" / "popcorn" / "reports"
 # The exit code of `popcorn merge --check`.
 STALE = 4
+# Every release whose launcher our kernels call directly.
+LEAN_TRITONS = ("3.6.0", "3.7.1", "3.8.0", "3.9.0")
 
 
 def _popcorn(session: nox.Session, environment: str, *args: str | Path, codes: tuple[int, ...] = (0,)) -> None:
@@ -112,6 +114,38 @@ def build(session: nox.Session) -> None:
 def cluster(session: nox.Session) -> None:
     """Tests `submit` on a one-node Slurm, which cannot start in Bazel's sandbox."""
     session.run(ensure("core"), "-m", "pytest", "-q", "tests/cluster", env=project_variables() | provide())
+
+
+def _run_in(session: nox.Session, environment: str, *args: str, first: Path | None = None) -> None:
+    path = [*([first] if first else []), project_variables()["PYTHONPATH"], ROOT / "tests" / "support"]
+    # Without its bytecode, each process would compile torch again.
+    variables = {"PYTHONPATH": os.pathsep.join(map(str, path)), "PYTHONDONTWRITEBYTECODE": None, "OMP_NUM_THREADS": "1"}
+    session.run(ensure(environment), *args, env=variables)
+
+
+@nox.session
+def oldest(session: nox.Session) -> None:
+    """A quick test of the oldest torch, Triton, transformers and other dependencies that we claim."""
+    pull = "tools/tests/test_publish.py::test_what_is_published_comes_back_from_the_printed_revision"
+    _run_in(session, "tests-oldest", "-m", "pytest", "-q", "tests/versions", "core/tests/test_calls.py", pull)
+
+
+@nox.session
+@nox.parametrize("end", ["oldest", "newest"], ids=["oldest", "newest"])
+def versions(session: nox.Session, end: str) -> None:
+    """Tests core, the patch and sharing at each end of the versions that we claim, and compiles every kernel there."""
+    wider = ("core/tests", "tests/models/test_patch.py", "tools/tests/test_pull.py", "tools/tests/test_publish.py")
+    _run_in(session, f"tests-{end}", "-m", "pytest", "-q", *(session.posargs or ["tests/versions", *wider]))
+    _run_in(session, f"tests-{end}", "backends/popcorn/tests/any_release.py")
+
+
+@nox.session
+@nox.parametrize("release", LEAN_TRITONS, ids=LEAN_TRITONS)
+def tritons(session: nox.Session, release: str) -> None:
+    """Tests the launch path under each release of Triton that it knows, and compiles every kernel with it."""
+    triton = overlay(f"triton=={release}")
+    _run_in(session, "core", "-m", "pytest", "-q", "-m", "", "backends/popcorn/tests/test_launch.py", first=triton)
+    _run_in(session, "core", "backends/popcorn/tests/any_release.py", first=triton)
 
 
 @nox.session

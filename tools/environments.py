@@ -13,6 +13,8 @@ ENVS = ROOT / ".envs"
 BACKENDS = sorted(path.parent.name for path in ROOT.glob("backends/*/requirements.txt"))
 # A lock file's line that starts so pins a wheel to install without its dependencies. To pip, it is a comment.
 NO_DEPS = "# --no-deps "
+# The ends of the versions that we claim. Their few tests import too little to pay for compiling all of torch's files.
+EXTREMES = ("tests-oldest", "tests-newest")
 _BUILDING: dict[str, threading.Lock] = {}
 
 
@@ -46,7 +48,8 @@ def bench_variables(backend: str) -> dict[str, str]:
 
 
 def lock_file(name: str) -> Path:
-    folder = name.removesuffix("-bench")
+    """A name like `tests-oldest` stands for `tests/requirements-oldest.txt`."""
+    folder = name.partition("-")[0]
     parent = ROOT / "backends" if folder in BACKENDS else ROOT
     return parent / folder / f"requirements{name.removeprefix(folder)}.txt"
 
@@ -94,8 +97,18 @@ def ensure(name: str) -> Path:
         if not (python.exists() and stamp.exists() and stamp.read_text() == wanted):
             print(f"Setting up {folder.relative_to(ROOT)} from {lock.relative_to(ROOT)}", flush=True)
             _create(folder, _seed(name))
-            _install(python, lock, "-r", str(lock))
+            _install(python, lock, *(["--no-compile"] if name in EXTREMES else []), "-r", str(lock))
             if bare := bare_pins(lock):
                 _install(python, lock, "--no-deps", *bare)
             stamp.write_text(wanted)
     return python
+
+
+def overlay(pin: str) -> Path:
+    """A folder with that one release, which hides an environment's own when it is on PYTHONPATH."""
+    folder = ENVS / pin.replace("==", "-")
+    if not (stamp := folder / "complete").exists():
+        print(f"Setting up {folder.relative_to(ROOT)}", flush=True)
+        _install(Path(sys.executable), folder, "--no-deps", "--upgrade", "--target", str(folder), pin)
+        stamp.touch()
+    return folder

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from environments import NO_DEPS, ROOT, bare_pins
+from environments import NO_DEPS, ROOT, bare_pins, lock_file
 
 HEADER = "# Pinned from {} by `nox -s lock`. torch pins its own CUDA libraries.\n"
 # They differ between torch's builds, so pinning them would tie a lock file to one build.
@@ -25,5 +25,6 @@ def lock(source: Path) -> None:
 
 
 if __name__ == "__main__":
-    for path in sorted([*ROOT.glob("*/requirements.in"), *ROOT.glob("backends/*/requirements*.in")]):
+    every = sorted([*ROOT.glob("*/requirements*.in"), *ROOT.glob("backends/*/requirements*.in")])
+    for path in [lock_file(name).with_suffix(".in") for name in sys.argv[1:]] or every:
         lock(path)

@@ -9,7 +9,7 @@ from toy import inputs, new_op, record, scale, store, store_times
 import popcorn
 from popcorn.evidence.record import Timing
 
-pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning"), pytest.mark.torch_from("2.11")]
 x, weight = inputs()
 
 

@@ -107,6 +107,7 @@ def test_boundaries_stay_valid_when_resized_varied_or_made_hard(totals):
     assert edges.diff().min() > 0 == with_empty.diff().min() and not torch.equal(edges, domain.varied(edges))
 
 
+@pytest.mark.torch_from("2.11")
 def test_a_reference_that_reads_values_compiles_once_as_a_custom_op(totals):
     compiled = torch.compile(lambda x, edges: totals(x, edges), fullgraph=True, dynamic=True, backend="aot_eager")
     for recompiles, edges in [(True, [0, 2, 7]), (False, [0, 1, 1, 4, 9])]:

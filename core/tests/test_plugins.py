@@ -76,6 +76,7 @@ def test_it_is_chosen_on_its_evidence_and_only_then_imports_its_library(site):
         op.register("acme")(scale)
 
 
+@pytest.mark.torch_from("2.11")
 def test_compiled_code_calls_it_forward_and_backward(site):
     op, leaves = plug_in(site), inputs(requires_grad=True)
     torch.compiler.reset()
