@@ -10,6 +10,7 @@ import pytest
 
 from popcorn import KERNELS
 from popcorn.backends.fla import MANIFEST
+from popcorn.implementations.backends import supports
 
 pytestmark = pytest.mark.filterwarnings("ignore:Triton is not supported")
 
@@ -34,8 +35,8 @@ def test_no_op_is_offered_twice_under_one_name():
     assert len(offers) == len(set(offers))
 
 
-def test_the_declared_version_is_the_one_that_these_tests_run():
-    assert {f"=={importlib.metadata.version(name)}" for name in MANIFEST.distributions} == {MANIFEST.versions}
+def test_the_declared_range_holds_the_version_that_these_tests_run():
+    assert all(supports(MANIFEST.versions, importlib.metadata.version(name)) for name in MANIFEST.distributions)
 
 
 def test_reading_the_manifest_imports_neither_the_library_nor_triton():

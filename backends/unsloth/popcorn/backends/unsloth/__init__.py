@@ -7,9 +7,9 @@ _ONE_BLOCK = (at_most("normalized_shape", 65536),)
 MANIFEST = Manifest(
     name="unsloth",
     distributions=("unsloth",),
-    versions=">=2026.8.22",
+    versions=">=2026.10.7",
     devices=("cuda",),
-    install="pip install 'unsloth>=2026.8.22' (it may downgrade torch, transformers and trl)",
+    install="pip install 'unsloth>=2026.10.7' (it may downgrade torch, transformers and trl)",
     adapters=(
         Adapter("rms_norm", "norm:rms_norm", _ONE_BLOCK),
         Adapter("layer_norm", "norm:layer_norm", _ONE_BLOCK),
