@@ -1,7 +1,7 @@
 """Sets up what a task needs under .envs/, then runs it. Needs only Python 3.11 or later.
 
 python dev.py demo        check and time a few ops here, show the winners, and make a dispatched call
-python dev.py check       lint, types, installs from the wheel and from git, the Bazel tests, and the oldest versions
+python dev.py check       lint, types, installs from the wheel and from git, the oldest versions, and the Bazel tests
 python dev.py popcorn ... the command line, from this checkout
 python dev.py nox ...     any other task; `nox -l` lists them
 """
@@ -23,16 +23,24 @@ def nox(*arguments: str) -> int:
     return subprocess.call([ensure("tools"), "-m", "nox", *arguments], cwd=ROOT)
 
 
+def quiet_nox(*arguments: str) -> subprocess.CompletedProcess[str]:
+    command = [str(ensure("tools")), "-m", "nox", *arguments]
+    return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+
+
 def check(arguments: list[str]) -> int:
     """The first sessions need only two environments and one core, so the others are built meanwhile."""
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(3) as pool:
         core, builder = pool.submit(ensure, "core"), pool.submit(bazel)
         os.environ.update(provide())
         core.result(), builder.result()
-        others = pool.submit(lambda: [ensure(name) for name in ("tests", *BACKENDS, "tests-oldest")])
+        others = pool.submit(lambda: [ensure(name) for name in ("tests", *BACKENDS)])
+        # Most of its time is a download.
+        oldest = pool.submit(quiet_nox, "-s", "oldest", *arguments)
         failed = nox("--stop-on-first-error", "-s", "lint", "build", "cluster", *arguments)
         others.result()
-    return failed or nox("-s", "test", "oldest", *arguments)
+    print(oldest.result().stdout, flush=True)
+    return failed or oldest.result().returncode or nox("-s", "test", *arguments)
 
 
 def main() -> int:
