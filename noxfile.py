@@ -157,8 +157,8 @@ def models(session: nox.Session) -> None:
 
 @nox.session
 def lock(session: nox.Session) -> None:
-    """Pins every requirements.in into its requirements.txt."""
-    session.run(ensure("tools"), "tools/lock.py")
+    """Pins every requirements.in into its requirements.txt, or those of the environments after --."""
+    session.run(ensure("tools"), "tools/lock.py", *session.posargs)
 
 
 @nox.session
