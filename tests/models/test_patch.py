@@ -244,6 +244,7 @@ def test_the_gate_is_recomputed_under_autocast(weights, autocast, monkeypatch):
         pytest.param("phi3", "popcorn", "inductor", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.torch_from("2.11")
 def test_a_patched_model_compiles_to_one_graph_for_every_length(kind, backend, compiler):
     torch.compiler.reset()
     stock, patched = pair(kind, use_cache=False, num_hidden_layers=1, sliding_window=64)
