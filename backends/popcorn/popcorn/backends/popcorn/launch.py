@@ -19,10 +19,9 @@ import triton
 import triton.language as tl
 
 # How each Triton release's compiled launcher takes its arguments, after the grid, the stream and the function.
-_CONVENTIONS = {
-    "3.6": "_cooperative, _pdl, None, None, _metadata, None, None, None, {arguments}",
-    "3.7": "_cooperative, _pdl, _metadata, None, None, None, None, None, _annotations, _signature, ({arguments},)",
-}
+_ONE_FOR_EACH_KERNEL = "_cooperative, _pdl, None, None, _metadata, None, None, None, {arguments}"
+_SHARED = "_cooperative, _pdl, _metadata, None, None, None, None, None, _annotations, _signature, ({arguments},)"
+_CONVENTIONS = {"3.6": _ONE_FOR_EACH_KERNEL, "3.7": _SHARED, "3.8": _SHARED, "3.9": _SHARED}
 _CONVENTION = _CONVENTIONS.get(".".join(triton.__version__.split(".")[:2]))
 # How many shapes' plans a launcher keeps.
 MOST_PLANS = 512
@@ -140,6 +139,9 @@ def lean_handle(compiled: Any) -> tuple[Any, ...] | None:
     launcher = getattr(compiled, "run", None)
     scratch = [getattr(launcher, name, None) for name in ("global_scratch_size", "profile_scratch_size")]
     if _CONVENTION is None or launcher is None or torch.version.hip or scratch != [0, 0]:
+        return None
+    # Triton's race detector adds arguments of its own.
+    if getattr(launcher, "gsan_enabled", False):
         return None
     flags = (launcher.launch_cooperative_grid, launcher.launch_pdl)
     typed = (getattr(launcher, "arg_annotations", None), getattr(launcher, "kernel_signature", None))
