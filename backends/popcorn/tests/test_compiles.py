@@ -28,9 +28,6 @@ SCALAR = {
     "routed.routing_kernels.sort",
     "state_space.scan_kernels.sum_decays",
 }
-# Their widest tiles have 32 warps, which on AMD are 2048 threads. The backward is then not reached.
-TOO_MANY_THREADS = {"norm_kernels.forward", "softmax.forward", "loss_kernels.forward"}
-NOT_REACHED = {"softmax.backward", "loss_kernels.backward"}
 
 
 def compiled_for(jobs, cache):
@@ -49,17 +46,14 @@ def compiled(tmp_path_factory):
 
 def launched(compiled, calls, card):
     found = [each for each in compiled if (each["calls"], each["card"]) == (calls, card)]
-    failed = [each for each in found if "failed" in each]
-    assert [each for each in failed if not (card == "gfx942" and "threads" in each["failed"])] == []
-    return [each for each in found if "kernel" in each]
+    assert [each for each in found if "failed" in each] == []
+    return found
 
 
-def assert_fit(kernels, card):
-    refused = {(each["kernel"], each["refused"]) for each in kernels if each["refused"]}
-    assert {name for name, lack in refused if lack == "threads"} == (TOO_MANY_THREADS if card == "gfx942" else set())
+def assert_fit(kernels):
     # A launch that is refused for its pipeline is tried again with a shallower one. These plan theirs beforehand.
-    assert [name for name, lack in refused if lack != "threads" and name.startswith(("norm", "delta"))] == []
-    assert {each["kernel"] for each in kernels} == DECLARED - (NOT_REACHED if card == "gfx942" else set())
+    assert [each for each in kernels if each["refused"] and each["kernel"].startswith(("norm", "delta"))] == []
+    assert {each["kernel"] for each in kernels} == DECLARED
 
 
 def test_the_kernels_that_stream_rows_compile_to_wide_loads(compiled):
@@ -70,7 +64,7 @@ def test_the_kernels_that_stream_rows_compile_to_wide_loads(compiled):
 
 @pytest.mark.parametrize("card", TIGHTEST)
 def test_every_kernel_at_its_widest_fits_the_tightest_cards(card, compiled):
-    assert_fit(launched(compiled, "worst", card), card)
+    assert_fit(launched(compiled, "worst", card))
 
 
 def test_hopper_keeps_whole_pipelines_and_no_later_length_compiles_a_kernel_again(compiled):
@@ -81,7 +75,7 @@ def test_hopper_keeps_whole_pipelines_and_no_later_length_compiles_a_kernel_agai
 @pytest.mark.slow
 @pytest.mark.parametrize("card", [card for card in CARDS if card not in TIGHTEST])
 def test_every_kernel_at_its_widest_fits_the_other_cards(card, tmp_path):
-    assert_fit(launched(compiled_for([f"worst:{card}"], tmp_path), "worst", card), card)
+    assert_fit(launched(compiled_for([f"worst:{card}"], tmp_path), "worst", card))
 
 
 @pytest.mark.slow

@@ -65,7 +65,7 @@ def test_an_unknown_triton_release_launches_the_ordinary_way(monkeypatch):
     x = torch.randn(3, 77, device=GPU)
     for _ in range(2):
         torch.testing.assert_close(softmax.softmax(x), x.softmax(-1))
-    assert not softmax.plan_for(x.numel(), 77, 77, False)[0]
+    assert not softmax.plan_for(x.numel(), 77, 77, False, 0)[0]
 
 
 def gated_norm_verdict():

@@ -1,7 +1,7 @@
 """Launch configurations, chosen ahead of time by `backends/popcorn/tune.py` on an H200 in bf16.
 
-Other GPUs use the same tiles, with pipelining cut to the shared memory that they have. Tables are keyed by the
-widest row that a tile serves; a row wider than the last key is walked in blocks.
+Other GPUs use the same tiles, with pipelining cut to their shared memory and warps to the threads of a block. Tables
+are keyed by the widest row that a tile serves; a row wider than the last key is walked in blocks.
 """
 
 import functools
@@ -146,6 +146,19 @@ def attention_tiles(width: int, device: int) -> AttentionTiles:
 
 def tile_for(table: dict[int, Tile], width: int) -> Tile:
     return next((tile for widest, tile in table.items() if width <= widest), WIDE_ROW)
+
+
+# In one block, on every GPU that Triton compiles for.
+MOST_THREADS = 1024
+
+
+@functools.cache
+def warps_that_fit(warps: int, device: int) -> int:
+    """A warp has 32 threads, or 64 on AMD's data-centre GPUs."""
+    if device < 0:
+        return warps
+    warp_size: int = triton.runtime.driver.active.utils.get_device_properties(device)["warpSize"]
+    return min(warps, MOST_THREADS // warp_size)
 
 
 @functools.cache

@@ -47,7 +47,7 @@ def row_losses(
     tile = configs.LOSS_FORWARD if rows >= configs.LOSS_FEW_ROWS else configs.LOSS_FORWARD_FEW_ROWS
     warps, block = fitted(tile, vocab)
     loss_kernels.forward.launch(
-        rows, warps, logits, labels, mask, losses, stats,
+        rows, configs.warps_that_fit(warps, logits.get_device()), logits, labels, mask, losses, stats,
         stride, vocab, ignored, response or 0, *scoring, scoring.smoothing != 0, response is not None, block,
     )  # fmt: skip
 

@@ -23,12 +23,12 @@ _grad_enabled = torch.is_grad_enabled
 
 @functools.lru_cache(MOST_PLANS)
 def forward_plan(
-    count: int, width: int, x_stride: int, other_stride: int, eps: float, offset: float, mode: int
+    count: int, width: int, x_stride: int, other_stride: int, eps: float, offset: float, mode: int, device: int
 ) -> Plan:
     rows = count // (width or 1)
     tile = configs.tile_for(configs.NORM_FORWARD if mode in (RMS, CENTRED) else configs.FUSED_NORM_FORWARD, width)
     scalars = (x_stride, other_stride, rows, float(eps), offset, width, mode, tile.rows, tile.block)
-    return norm_kernels.forward.plan(-(-rows // tile.rows), tile.warps, *scalars)
+    return norm_kernels.forward.plan(-(-rows // tile.rows), configs.warps_that_fit(tile.warps, device), *scalars)
 
 
 def _forward(
@@ -51,7 +51,7 @@ def _forward(
     other, other_stride = (None, width) if other is None else as_rows(other, width)
     if keep:
         stats = x.new_empty(count // (width or 1) * (2 if mode == CENTRED else 1), dtype=torch.float32)
-    plan = forward_plan(count, width, x_stride, other_stride, eps, offset, mode)
+    plan = forward_plan(count, width, x_stride, other_stride, eps, offset, mode, x.get_device())
     _run_forward(plan, x, other, weight.contiguous(), None if bias is None else bias.contiguous(), y, total, stats)
     return y, total, stats
 
@@ -65,7 +65,8 @@ def _plain_norm(mode: int) -> Callable[..., Any]:
         if not (x.is_contiguous() and weight.is_contiguous() and (bias is None or bias.is_contiguous())):
             return _forward(x, None, weight, bias, eps, 0.0, mode, False)[0]
         y, width = torch.empty_like(x), weight.numel()
-        _run_forward(forward_plan(x.numel(), width, width, width, eps, 0.0, mode), x, None, weight, bias, y, None, None)
+        plan = forward_plan(x.numel(), width, width, width, eps, 0.0, mode, x.get_device())
+        _run_forward(plan, x, None, weight, bias, y, None, None)
         return y
 
     return norm

@@ -87,18 +87,17 @@ def backward(
 
 
 @functools.lru_cache(MOST_PLANS)
-def plan_for(count: int, width: int, stride: int, is_backward: bool) -> Plan:
+def plan_for(count: int, width: int, stride: int, is_backward: bool, device: int) -> Plan:
     kernel, table = (backward, configs.SOFTMAX_BACKWARD) if is_backward else (forward, configs.SOFTMAX)
     rows, tile = count // (width or 1), configs.tile_for(table, width)
-    return kernel.plan(
-        -(-rows // tile.rows), tile.warps, stride, width, rows, tile.rows, tile.block, width > tile.block
-    )
+    warps = configs.warps_that_fit(tile.warps, device)
+    return kernel.plan(-(-rows // tile.rows), warps, stride, width, rows, tile.rows, tile.block, width > tile.block)
 
 
 def _forward(x: Tensor) -> Tensor:
     y, width = fresh_like(x), x.shape[-1]
     x, stride = as_rows(x, width)
-    forward.run(plan_for(x.numel(), width, stride, False), x, y)
+    forward.run(plan_for(x.numel(), width, stride, False, x.get_device()), x, y)
     return y
 
 
@@ -115,7 +114,7 @@ class _Softmax(torch.autograd.Function):
         y = ctx.saved_tensors[0].contiguous()
         dx, width = torch.empty_like(y), y.shape[-1]
         dy, stride = as_rows(dy, width)
-        backward.run(plan_for(y.numel(), width, stride, True), y, dy, dx)
+        backward.run(plan_for(y.numel(), width, stride, True, y.get_device()), y, dy, dx)
         return dx
 
 
