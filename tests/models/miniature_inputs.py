@@ -53,6 +53,8 @@ def packed():
 
 def text_batches(model):
     batches = {"full": full(), "right-padded": padded(), "left-padded": padded(left=True), "packed": packed()}
+    # Whether positions mark documents then depends on whether the model makes its cache in training.
+    batches["cached packed"] = packed() | {"use_cache": True}
     marks = _required_marks(model)
     return {
         name: inputs | {mark: torch.zeros_like(inputs["input_ids"]) for mark in marks}

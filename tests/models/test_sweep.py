@@ -55,7 +55,7 @@ def drawn_number(model):
     torch.rand(1)
 
 
-TRAINING = {"full", "right-padded", "left-padded", "packed"}
+TRAINING = {"full", "right-padded", "left-padded", "packed", "cached packed"}
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from popcorn.hf.attending import STEADY, attend
 from popcorn.hf.documents import DOCUMENTS
 from popcorn.hf.layers import FUNCTIONS
 from popcorn.hf.lora import around_attention
-from popcorn.hf.rebind import rebinding_obstacle, rebound
+from popcorn.hf.rebind import names_in, rebinding_obstacle, rebound
 from popcorn.hf.rotation import ROTATION, STYLES, with_head_norms
 from popcorn.hf.swap import Forward, recipe
 
@@ -18,19 +17,34 @@ EAGER = "eager_attention_forward"
 
 
 def interface_obstacle(stock: Any) -> str | None:
-    if reason := rebinding_obstacle(stock.forward, FUNCTIONS) or rebinding_obstacle(stock.forward, "get_interface"):
+    if reason := rebinding_obstacle(stock.forward, FUNCTIONS):
         return reason
     namespace = inspect.unwrap(stock.forward).__globals__
     own = EAGER not in namespace or getattr(namespace[EAGER], "__globals__", None) is namespace
     return None if own else f"something else has replaced {EAGER}"
 
 
+class _Through:
+    """Earlier releases index the attention functions, and name the eager one themselves."""
+
+    def __init__(self, own: Any, function: Callable[..., Any]) -> None:
+        self._own, self._function = own, function
+
+    def get_interface(self, *key: Any) -> Callable[..., Any]:
+        return functools.partial(self._function, self._own.get_interface(*key))
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        return functools.partial(self._function, self._own[name])
+
+
 def through(stock: Any, function: Callable[..., Any]) -> dict[str, Any]:
     """What to rebind in a forward, so that it calls `function` with its own attention function first."""
     # Registering a function would need another name in the config, which other models may share and which is saved.
-    own = inspect.unwrap(stock.forward).__globals__.get(FUNCTIONS)
-    interface = types.SimpleNamespace(get_interface=lambda *key: functools.partial(function, own.get_interface(*key)))
-    return {FUNCTIONS: interface}
+    names = inspect.unwrap(stock.forward).__globals__
+    changes: dict[str, Any] = {FUNCTIONS: _Through(names.get(FUNCTIONS), function)}
+    if EAGER in names and "get_interface" not in names_in(stock.forward):
+        changes[EAGER] = functools.partial(function, names[EAGER])
+    return changes
 
 
 def attention_forward(

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from popcorn.hf.documents import DOCUMENTS, Documents, no_mask
-from popcorn.hf.layers import FLAT, PACKED, layouts_of
-from popcorn.hf.packing import FLASH, document_starts, lengths_between
+from popcorn.hf.layers import FEATURES, FLAT, PACKED, layouts_of
+from popcorn.hf.packing import FLASH, document_starts, lengths_between, may_make_cache
 from popcorn.hf.swap import is_plain, is_swapped
 from popcorn.hf.tokenwise import may_use_documents
 from popcorn.hf.transfer import Readback, is_readable, to_device
@@ -27,6 +27,8 @@ _UNUSED = (
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
 )
 UNDERSTOOD = frozenset((*_TOKENS, "attention_mask", "position_ids", *_UNUSED))
+# A flag on each token of an image, and what is added to those tokens between layers, in their order.
+ADDED = _PLACES, _ = "visual_pos_masks", "deepstack_visual_embeds"
 _OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 _REQUESTS = ("use_cache", *_OUTPUTS)
 
@@ -63,7 +65,8 @@ class Batch:
         # It walks every module, so it comes before the wait, while the GPU still has work.
         varlen = varlen and may_use_documents(base)
         if varlen and mask is not None:
-            self._flags = Readback(torch.stack((labelled, mask.to(self._device, torch.bool))))
+            needed = labelled if given.get(_PLACES) is None else labelled | given[_PLACES].to(self._device)
+            self._flags = Readback(torch.stack((labelled, mask.to(self._device, torch.bool), needed)))
             if not self._flags.read()[1].all():
                 # A recurrent layer reads these, which describe the padded rows.
                 if unpad and FLAT in layouts_of(base) and given.get("seq_idx") is given.get("cu_seq_lens_q") is None:
@@ -75,7 +78,7 @@ class Batch:
         elif varlen and (starts := document_starts(base, given, targets.shape, self._device)) is not None:
             self._flags = Readback(torch.stack((labelled, starts)))
             if self._flags.read()[1, :, 1:].any():
-                if PACKED in layouts_of(base):
+                if PACKED in layouts_of(base) and not may_make_cache(base, given):
                     self._attend_within(Documents(lengths_between(self._flags.read()[1]), self._device, packed=True))
                 return
         else:
@@ -85,10 +88,10 @@ class Batch:
             self._attend_within(Documents([length] * rows, self._device, dense=True))
 
     def _leave_out_padding(self) -> None:
-        labelled, real = self._flags.read()
+        _, real, needed = self._flags.read()
         runs = (real & ~F.pad(real, (1, 0))[:, :-1]).sum(1)
-        # A hole would shift the window, and a pad that must predict a label has to be computed.
-        if runs.max() != 1 or (labelled & ~real).any():
+        # A hole would shift the window, and a pad that must predict a label or take a feature has to be computed.
+        if runs.max() != 1 or (needed & ~real).any():
             return
         self._kept = real.flatten().nonzero()[:, 0]
         index, positions = to_device(_filled(self._kept), self._device), self.given.get("position_ids")
@@ -97,6 +100,9 @@ class Batch:
             return tensor.flatten(0, 1).index_select(0, index)[None]
 
         tokens = {name: flat(self.given[name]) for name in _TOKENS if self.given.get(name) is not None}
+        if self.given.get(_PLACES) is not None:
+            tokens[_PLACES] = flat(self.given[_PLACES].to(self._device))
+            tokens[_PLACES][:, len(self._kept) :] = False
         # transformers counts positions from the start of the row, padding or not.
         if positions is None:
             moved = index[None] % real.shape[1]
@@ -188,13 +194,20 @@ def _has_window(config: Any, length: int) -> bool:
 def _is_plain_call(base: Any, given: dict[str, Any], shape: torch.Size) -> bool:
     """Whether the call wants only the head's result, and all that it passes is understood."""
     mask = given.get("attention_mask")
-    others = (name for name, value in given.items() if name not in UNDERSTOOD and value is not None)
     return (
-        all(name in _REQUESTS and given[name] is False for name in others)
+        all(name in _REQUESTS and given[name] is False for name in unknown_in(base, given, shape))
         and not any(getattr(base.config, name, False) for name in _OUTPUTS)
         and (mask is None or (type(mask) is Tensor and mask.shape == shape))
         and positions_fit(given, shape)
     )
+
+
+def unknown_in(base: Any, given: dict[str, Any], shape: torch.Size) -> set[str]:
+    """The arguments of which it is not known how they go with the tokens."""
+    places = given.get(_PLACES)
+    fit = type(places) is Tensor and places.shape == shape and places.dtype is torch.bool
+    known = UNDERSTOOD | {*ADDED} if fit and FEATURES in layouts_of(base) else UNDERSTOOD
+    return {name for name, value in given.items() if name not in known and value is not None}
 
 
 def positions_fit(given: dict[str, Any], shape: torch.Size) -> bool:

@@ -12,6 +12,8 @@ from popcorn.hf.swap import recipe
 FUNCTIONS = "ALL_ATTENTION_FUNCTIONS"
 # With no mask: whole rows, documents within rows, and the real tokens of all rows as one.
 DENSE, PACKED, FLAT = LAYOUTS = ("dense", "packed", "flat")
+# The same, while images' features are added between the layers.
+FEATURES = "features"
 
 
 def layers_of(base: Any) -> Any:

@@ -10,15 +10,27 @@ from typing import Any
 import torch
 
 from popcorn.hf.batch import Order
+from popcorn.hf.documents import DOCUMENTS
 from popcorn.hf.layers import LAYOUTS
 from popcorn.hf.norms import relay_for
 from popcorn.hf.rebind import rebound
 from popcorn.hf.relay import RELAY
 from popcorn.hf.swap import Forward
-from popcorn.hf.unmasked import without_masks
+from popcorn.hf.unmasked import HARMLESS, without_masks
 
 MASK = "create_causal_mask"
-_ALWAYS_GIVEN = ("config", "inputs_embeds", "position_ids")
+# Earlier releases spell the embeddings another way.
+_ALWAYS_GIVEN = ("config", "inputs_embeds", "input_embeds", "position_ids", "cache_position")
+_POSITIONS = ("position_ids", "cache_position")
+_USUAL = HARMLESS | {DOCUMENTS, "output_attentions"}
+
+
+class Unbuilt(dict[str, Any]):
+    """A model around the base takes it for masks that are ready, and hands it on."""
+
+    def __init__(self, padding: Any) -> None:
+        super().__init__()
+        self.padding = padding
 
 
 def base_forward(
@@ -43,6 +55,8 @@ def base_forward(
     unpacked = rebound(original, create_causal_mask=mask) if causal_mask else original
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(handed := kwargs.get("attention_mask")) is Unbuilt:
+            kwargs["attention_mask"] = handed.padding
         readable = attn_varlen and len(args) < 2 and not torch.compiler.is_compiling()
         if not (readable and (batch := Order.take(self, kwargs | {"input_ids": args[0]} if args else kwargs))):
             return run(self, *args, **kwargs)
@@ -51,12 +65,14 @@ def base_forward(
         return outputs
 
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        relay = {RELAY: found} if add_rms_norm and (found := relay_for(self)) else {}
+        # What an unknown argument brings may be added to the hidden states in place, between two layers.
+        usual = add_rms_norm and all(name in _USUAL or value is None for name, value in kwargs.items())
+        relay = {RELAY: found} if usual and (found := relay_for(self)) else {}
         if attn and len(args) < 2 and not torch.compiler.is_compiling():
             given = kwargs | {"input_ids": args[0]} if args else kwargs
             if changes := without_masks(self, given, attn_varlen):
                 return original(self, *args, **kwargs | changes, **relay)
-        may_be_packed = len(args) > 1 or kwargs.get("position_ids") is not None
+        may_be_packed = len(args) > 1 or any(kwargs.get(name) is not None for name in _POSITIONS)
         return (original if may_be_packed else unpacked)(self, *args, **kwargs, **relay)
 
     return forward

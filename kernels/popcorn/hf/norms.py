@@ -13,6 +13,8 @@ from popcorn.hf.relay import RELAY, Relay
 from popcorn.hf.swap import Forward, all_modules_have_hooks, is_plain, own_recipe
 from popcorn.kernels import add_rms_norm, layer_norm, rms_norm, rms_norm_gated, swiglu
 
+_WEIGHTS, _LOCAL = "output_attentions", "position_embeddings_local"
+
 
 def _promoted(y: Tensor, weight: Tensor) -> Tensor:
     return y if y.dtype is weight.dtype else y.to(torch.promote_types(y.dtype, weight.dtype))
@@ -139,6 +141,8 @@ def layer_forward(stock: Any, gemma: bool, phi: bool, norm_class: type[Any], for
     names = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
     norm_name = fused_norm_name(gemma)
+    # A layer that may be asked for its attention's weights returns a tuple.
+    in_tuple = _WEIGHTS in names
 
     def add_and_norm(branch: Tensor, residual: Tensor, norm: Any, form: NormForm) -> Any:
         weight, eps = norm.weight, _eps(norm, form, residual)
@@ -150,6 +154,11 @@ def layer_forward(stock: Any, gemma: bool, phi: bool, norm_class: type[Any], for
         if not (isinstance(norm, norm_class) and is_plain(norm)):
             return original(self, hidden_states, *args, **kwargs)
         passed = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+        if in_tuple and passed[_WEIGHTS]:
+            return original(self, hidden_states, *args, **kwargs)
+        if _LOCAL in passed:
+            local, whole = passed.pop(_LOCAL), passed.pop("position_embeddings_global")
+            passed["position_embeddings"] = local if self.self_attn.is_sliding else whole
         if "past_key_values" in passed and "cache" in defaults:
             passed["cache"] = passed.pop("past_key_values")
         normed = relay and relay.collect(self.input_layernorm, hidden_states)
@@ -165,9 +174,10 @@ def layer_forward(stock: Any, gemma: bool, phi: bool, norm_class: type[Any], for
             branch = self.resid_mlp_dropout(self.mlp(normed)) if phi else self.mlp(normed)
         following = relay and relay.norm_after.get(self)
         if following is None or not (its := plain_form(following)) or following.weight.device != residual.device:
-            return residual + branch
-        normed, hidden_states = add_and_norm(branch, residual, following, its)
-        relay.leave(following, hidden_states, normed)
-        return hidden_states
+            hidden_states = residual + branch
+        else:
+            normed, hidden_states = add_and_norm(branch, residual, following, its)
+            relay.leave(following, hidden_states, normed)
+        return (hidden_states,) if in_tuple else hidden_states
 
     return forward

@@ -1,4 +1,4 @@
-"""Where a model's own attention would see packed documents, in a call with no mask."""
+"""Where a model's own attention may see packed documents, in a call with no mask."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def document_starts(base: Any, given: dict[str, Any], shape: torch.Size, device:
     if base.config._attn_implementation in FLASH:
         return _from_boundaries(given, shape, device)
     positions = given.get("position_ids")
-    if positions is None or cache_of(given) is not None or _makes_cache(base, given.get("use_cache")):
+    if positions is None or cache_of(given) is not None:
         return None
     return F.pad(positions.to(device).diff() != 1, (1, 0), value=True).expand(shape)
 
@@ -30,7 +30,11 @@ def cache_of(given: dict[str, Any]) -> Any:
     return given.get("past_key_values") if cache is None else cache
 
 
-def _makes_cache(base: Any, asked: bool | None) -> bool:
+def may_make_cache(base: Any, given: dict[str, Any]) -> bool:
+    """Positions mark no documents beside a cache, but not every model makes one whenever it is asked to."""
+    if base.config._attn_implementation in FLASH:
+        return False
+    asked = given.get("use_cache")
     wanted = getattr(base.config, "use_cache", False) if asked is None else asked
     return bool(wanted) and not (getattr(base, "gradient_checkpointing", False) and base.training)
 

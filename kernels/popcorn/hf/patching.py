@@ -6,15 +6,30 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
+from packaging.version import Version
 from torch.nn import Embedding, Module
 
 from popcorn import ArgumentError
-from popcorn.hf import attention, experts, head, lora, mask, mixers, mlp, norms, own_head, swap, tokenwise, trainers
-from popcorn.hf.layers import DENSE, FLAT, LAYOUTS, attentions_in, layers_of
+from popcorn.hf import (
+    attention,
+    experts,
+    head,
+    lora,
+    mask,
+    mixers,
+    mlp,
+    norms,
+    outer,
+    own_head,
+    swap,
+    tokenwise,
+    trainers,
+)
+from popcorn.hf.layers import DENSE, FEATURES, FLAT, LAYOUTS, attentions_in, layers_of
 from popcorn.hf.outlook import Widths
 from popcorn.hf.probe import probing
 from popcorn.hf.rebind import rebinding_obstacle
-from popcorn.hf.replica import is_linear, likeness, note_flattened, shapes_of, unwrapped
+from popcorn.hf.replica import is_linear, note_flattened, shapes_of, unwrapped
 from popcorn.hf.report import PatchReport, UnsupportedModelError
 from popcorn.hf.routes import head_route
 from popcorn.hf.rules import base as base_rule
@@ -22,6 +37,8 @@ from popcorn.hf.rules import head as head_rule
 from popcorn.hf.rules import layer as layer_rule
 from popcorn.hf.rules import mlp as mlp_rule
 from popcorn.hf.rules import norm as norm_rule
+from popcorn.hf.rules import outer as outer_rule
+from popcorn.hf.rules.answers import ask, remembering
 
 OFF = "switched off"
 _NEEDS_FUSED_LOSS = "it needs linear_cross_entropy"
@@ -95,7 +112,7 @@ def patch(
     _require_supported(model)
     unpatch(model)
     patcher = _Patcher(model, switches, recompute)
-    with probing():
+    with probing(), remembering():
         patcher.decide()
     if not (patcher.report.replaced or patcher.report.left):
         raise UnsupportedModelError(
@@ -125,8 +142,10 @@ def _require_supported(model: Any) -> None:
             f"patch: expected a transformers model or another nn.Module, got {type(model).__name__}"
         )
     needs_it = any(type(module).__module__.startswith("transformers.") for module in model.modules())
-    if needs_it and (version := metadata.version("transformers")).partition(".")[0] != "5":
-        raise UnsupportedModelError(f"patch: needs transformers 5, but {version} is installed; nothing was changed")
+    if needs_it and not Version("4.57") <= (version := Version(metadata.version("transformers"))) < Version("6"):
+        raise UnsupportedModelError(
+            f"patch: needs transformers 4.57 or 5, but {version} is installed; nothing was changed"
+        )
 
 
 def _family(model: Any) -> str:
@@ -140,6 +159,11 @@ def _reason(found: Any) -> str | None:
     return found if isinstance(found, str) else None
 
 
+def _is_candidate(module: Module) -> bool:
+    stock = swap.stock_class(module)
+    return not (is_linear(module) or stock is Module or stock.__module__.startswith("popcorn."))
+
+
 class _Patcher:
     """Nothing changes until every rule has answered, so each sees the model as it was given."""
 
@@ -149,8 +173,9 @@ class _Patcher:
         self._names = {module: name for name, module in model.named_modules() if module is unwrapped(module)}
         self.report = PatchReport(_family(model), widths=Widths.of(model))
         self._swaps: list[Callable[[], None]] = []
-        self._answers: dict[Any, Any] = {}
+        self._candidates = list(filter(_is_candidate, self._names))
         self._mixers: dict[Module, bool] = {}
+        self._outers: dict[Module, tuple[str]] = {}
         self._recognised: set[Module] = set()
         # By base model, whether the fused loss serves it, and why its batches cannot be flat.
         self._under_fused_loss: set[Module] = set()
@@ -161,11 +186,12 @@ class _Patcher:
         self._each(layer_rule.form_of, self._layer)
         self._each(experts.experts_variant, self._experts)
         self._each(mixers.mixer_variant, self._mixer)
+        self._each(outer_rule.form_of, self._outer)
         heads = {module: form for module in self._names if (form := self._head_form(module))}
         fused = {module: self._takes_loss(module, form) for module, form in heads.items()}
         for module in filter(base_rule.is_base, self._names):
             self._base(module)
-        mlps = [module for module in self._names if isinstance(self._ask(mlp_rule.form_of, module), tuple)]
+        mlps = [module for module in self._candidates if isinstance(ask(mlp_rule.form_of, module), tuple)]
         # The first layers' backward comes last, when memory is no longer short.
         self._each(mlp_rule.form_of, functools.partial(self._mlp, {*mlps[: math.ceil(self._recompute * len(mlps))]}))
         for module, form in heads.items():
@@ -176,21 +202,9 @@ class _Patcher:
         for each in self._swaps:
             each()
 
-    def _ask(self, rule: Callable[[Any], Any], module: Module) -> Any:
-        stock = swap.stock_class(module)
-        if is_linear(module) or stock is Module or stock.__module__.startswith("popcorn."):
-            return None
-        if (key := (rule, self._likeness(module))) not in self._answers:
-            self._answers[key] = rule(module)
-        return self._answers[key]
-
-    @functools.cached_property
-    def _likeness(self) -> Callable[[Module], str]:
-        return functools.partial(likeness, known={})
-
     def _each(self, rule: Callable[[Any], Any], act: Callable[[Any, Any], None]) -> None:
-        for module in self._names:
-            if (found := self._ask(rule, module)) is not None:
+        for module in self._candidates:
+            if (found := ask(rule, module)) is not None:
                 act(module, found)
 
     def _takes(self, switch: str, module: Module, reason: str | None, part: str = "") -> bool:
@@ -240,7 +254,14 @@ class _Patcher:
             self.report.mixer_ops.update(variant[0])
             self._mixers[module] = variant[1]
 
+    def _outer(self, module: Module, variant: Any) -> None:
+        if self._takes("causal_mask", module, swap.obstacle(module) or _reason(variant)):
+            self._swap(module, outer.outer_forward, *variant)
+            self._outers[module] = variant
+
     def _prepare(self, real: Module, copy: Module) -> None:
+        if real in self._outers:
+            swap.swap(copy, swap.stock_class(copy), outer.outer_forward, *self._outers[real])
         if real in self._mixers:
             swap.swap(copy, swap.stock_class(copy), mixers.forward_on_ops, self._mixers[real], True)
 
@@ -280,7 +301,7 @@ class _Patcher:
         builds_masks = not reason and not rebinding_obstacle(swap.stock_class(module).forward, mask.MASK)
         causal = (builds_masks or bool(reason)) and self._takes("causal_mask", module, reason)
         if not reason:
-            layouts = tuple(each for each in LAYOUTS if each not in found.obstacles)
+            layouts = tuple(each for each in (*LAYOUTS, FEATURES) if each not in found.obstacles)
             switches = (self._switches[name] for name in ("attn", "attn_varlen", "add_rms_norm"))
             self._swap(module, mask.base_forward, causal, *switches, layouts)
 
@@ -297,9 +318,8 @@ class _Patcher:
             "attn_varlen", module, unused or interface or tokenwise.documents_obstacle(module.config) or differs
         )
         dense = self._takes("attn", module, interface or tokenwise.rows_obstacle(module.config) or differs)
-        fixed = (
-            own or attention.interface_obstacle(stock) or ("it keeps state" if base_rule.keeps_state(stock) else None)
-        )
+        stateful = "it keeps state" if base_rule.keeps_state(stock.forward) else None
+        fixed = own or attention.interface_obstacle(stock) or stateful
         adapters = self._takes_adapters(module, fixed)
         unfused = None if rotary and self._switches["rms_norm"] else "it needs rope and rms_norm"
         head_norms = base_rule.has_head_norms(module, styles)
@@ -315,9 +335,11 @@ class _Patcher:
     def _note_the_rest(self) -> None:
         """Those that compute with weights of their own or with plain layers, and that are not torch's."""
         for module, name in self._names.items():
+            if module in self._recognised:
+                continue
             stock = swap.stock_class(module)
             computes = shapes_of(module) or any(map(is_linear, module.children()))
             library = stock.__module__.startswith(("torch.", "peft.", "popcorn.")) or is_linear(module)
             library = library or isinstance(module, Embedding)
-            if computes and not library and module not in self._recognised:
+            if computes and not library:
                 self.report.unrecognised.setdefault(stock.__name__, []).append(name)

@@ -34,10 +34,15 @@ def probing() -> Iterator[None]:
         yield
 
 
+def _drawn(shape: Sequence[int]) -> Tensor:
+    """torch draws this dtype several times faster than any other."""
+    return torch.randn(shape, dtype=torch.float32)
+
+
 def rows(*shape: int) -> Tensor:
     """A float64 input whose first axis runs through `MAGNITUDES`."""
     sizes = torch.tensor(MAGNITUDES, dtype=torch.float64).view(-1, *[1] * len(shape))
-    return (sizes * torch.randn(len(MAGNITUDES), *shape, dtype=torch.float64)).requires_grad_()
+    return (sizes * _drawn((len(MAGNITUDES), *shape))).requires_grad_()
 
 
 def tensor(result: Any) -> Tensor:
@@ -54,7 +59,7 @@ def observe(call: Callable[[], Any], leaves: Sequence[Tensor]) -> list[Tensor] |
             torch.default_generator.manual_seed(1)
             results = [each for each in tree_leaves(call()) if isinstance(each, Tensor)]
             smooth = [each for each in results if each.requires_grad]
-            upstream = [torch.randn(each.shape, dtype=each.dtype) for each in smooth]
+            upstream = [_drawn(each.shape).to(each.dtype) for each in smooth]
         gradients = torch.autograd.grad(smooth, leaves, upstream, materialize_grads=True) if leaves else ()
     except Exception:
         return None

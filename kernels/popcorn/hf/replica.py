@@ -4,10 +4,10 @@ It reads no weight, so the module may be on any device, sharded or quantised.
 """
 
 import copy
-import inspect
 import types
 import weakref
 from collections.abc import Callable, Mapping
+from inspect import isroutine
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ MOST_RANDOM_ELEMENTS = 2**21
 # Where PEFT, FSDP1, checkpointing and `torch.compile` keep the module that they wrap.
 _WRAPPED = ("base_layer", "original_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 _MACHINERY = {*vars(nn.Module()), "forward", "_old_forward", "_hf_hook", "_compiled_call_impl"}
-_SIMPLE = (bool, int, float, str, type(None))
+_SIMPLE = (bool, int, float, str, tuple, type(None))
 _FLATTENED: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
@@ -32,15 +32,16 @@ def unwrapped(module: Any) -> Any:
 def is_linear(module: Any) -> bool:
     """Quantised layers count. A model's own subclass, such as a router, does not."""
     module = unwrapped(module)
-    sized = all(type(getattr(module, name, None)) is int for name in ("in_features", "out_features"))
+    if not all(type(getattr(module, name, None)) is int for name in ("in_features", "out_features")):
+        return False
     stock = stock_class(module)
-    return sized and (stock.__name__.endswith("Linear") or not stock.__module__.startswith("transformers.models."))
+    return stock.__name__.endswith("Linear") or not stock.__module__.startswith("transformers.models.")
 
 
 def settings_of(module: Any) -> dict[str, Any]:
     """Its numbers, flags and names."""
-    simple = {name: value for name, value in vars(module).items() if isinstance(value, (*_SIMPLE, tuple))}
-    return {name: value for name, value in simple.items() if not name.startswith("_") and name != "training"}
+    public = ((name, value) for name, value in vars(module).items() if name[0] != "_" and name != "training")
+    return {name: value for name, value in public if isinstance(value, _SIMPLE)}
 
 
 def likeness(module: Any, known: dict[Any, str] | None = None) -> str:
@@ -48,7 +49,8 @@ def likeness(module: Any, known: dict[Any, str] | None = None) -> str:
     module, known = unwrapped(module), {} if known is None else known
     if module not in known:
         settings = {name: value for name, value in settings_of(module).items() if name != "layer_idx"}
-        shared = [id(value) for name, value in vars(module).items() if name == "config" or inspect.isroutine(value)]
+        held = vars(module).items()
+        shared = [id(value) for name, value in held if name == "config" or (callable(value) and isroutine(value))]
         children = {name: likeness(child, known) for name, child in module._modules.items() if child is not None}
         known[module] = str(hash(repr((id(stock_class(module)), shared, settings, shapes_of(module), children))))
     return known[module]

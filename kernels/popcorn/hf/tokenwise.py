@@ -63,9 +63,13 @@ def rows_obstacle(config: Any) -> str | None:
     return "flash attention needs no mask" if config._attn_implementation in FLASH else attention_obstacle(config)
 
 
+def rope_settings(config: Any) -> str:
+    """As text, since they may be nested by layer type. Their name varies between releases."""
+    return str(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None))
+
+
 def documents_obstacle(config: Any) -> str | None:
-    # The parameters may be nested by layer type.
-    if any(name in str(getattr(config, "rope_parameters", None)) for name in _DYNAMIC_ROPES):
+    if any(name in rope_settings(config) for name in _DYNAMIC_ROPES):
         return "its rotary embedding follows the batch's length"
     return attention_obstacle(config)
 

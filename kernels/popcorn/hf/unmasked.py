@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from popcorn.hf.attending import STEADY
-from popcorn.hf.batch import UNDERSTOOD, positions_fit, tokens_of
+from popcorn.hf.batch import UNDERSTOOD, positions_fit, tokens_of, unknown_in
 from popcorn.hf.documents import DOCUMENTS, Documents, no_mask
 from popcorn.hf.layers import PACKED, layouts_of
-from popcorn.hf.packing import cache_of, document_starts, lengths_between
+from popcorn.hf.packing import cache_of, document_starts, lengths_between, may_make_cache
 from popcorn.hf.tokenwise import may_leave_out_masks
 
 # A new plan costs cuDNN about as much as it saves in some dozens of steps.
 REPEATS = 16
-_HARMLESS = UNDERSTOOD | {
+HARMLESS = UNDERSTOOD | {
     "cache",
     "past_key_values",
     "cache_position",
@@ -57,7 +57,7 @@ def without_masks(base: Any, given: dict[str, Any], packing: bool) -> dict[str, 
     if DOCUMENTS in given:
         return {STEADY: _is_steady(base, shape)} if given[DOCUMENTS].dense else None
     cache, mask = cache_of(given), given.get("attention_mask")
-    if not (_is_understood(base.config, given, shape) and _grows(cache) and may_leave_out_masks(base)):
+    if not (_is_understood(base, given, shape) and _grows(cache) and may_leave_out_masks(base)):
         return None
     past = 0 if cache is None else cache.get_seq_length()
     if mask is not None and not _hides_nothing(base.config, mask, shape, past):
@@ -65,16 +65,18 @@ def without_masks(base: Any, given: dict[str, Any], packing: bool) -> dict[str, 
     changes: dict[str, Any] = {"attention_mask": no_mask(device)}
     starts = document_starts(base, given, shape, device) if mask is None else None
     if starts is not None and len(lengths := lengths_between(starts.cpu())) > shape[0]:
-        allowed = packing and PACKED in layouts_of(base)
+        allowed = packing and PACKED in layouts_of(base) and not may_make_cache(base, given)
         return changes | {DOCUMENTS: Documents(lengths, device, packed=True)} if allowed else None
     return changes | {STEADY: not past and _is_steady(base, shape)}
 
 
-def _is_understood(config: Any, given: dict[str, Any], shape: torch.Size) -> bool:
-    others = (name for name, value in given.items() if name not in _HARMLESS and value is not None)
+def _is_understood(base: Any, given: dict[str, Any], shape: torch.Size) -> bool:
+    # Earlier releases take the positions from `cache_position`, and may then find documents in them.
+    stands_for_positions = given.get("cache_position") is not None and cache_of(given) is None
+    others = unknown_in(base, given, shape) - HARMLESS
     return (
         all(name == "output_attentions" and given[name] is False for name in others)
-        and not config.output_attentions
+        and not (base.config.output_attentions or stands_for_positions)
         and positions_fit(given, shape)
     )
 

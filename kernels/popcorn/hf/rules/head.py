@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from popcorn.hf import head, mask, own_head, swap
 from popcorn.hf.batch import UNDERSTOOD
 from popcorn.hf.layers import layers_of
+from popcorn.hf.outer import MARKS
 from popcorn.hf.replica import is_linear
 from popcorn.hf.rules.base import is_base
-from popcorn.hf.rules.miniature import Miniature, Prepare
+from popcorn.hf.rules.miniature import LAYER_RESULTS, Miniature, Prepare
 
 # Larger logits show a soft cap.
 _LOUDER = 20
@@ -47,7 +48,7 @@ def form_of(model: Any, prepare: Prepare) -> HeadForm | str | None:
     bases = {name: module for name, module in model.named_modules() if is_base(module)}
     layers = [layers_of(base) for base in bases.values()]
     # The layers have no say in the loss, so they are left out if they can be.
-    for options in ((None, 0), (None, 2), (None, 3), *((each,) for each in layers[:1])):
+    for options in (*((None, shape) for shape in LAYER_RESULTS), *((each,) for each in layers[:1])):
         small = Miniature(model, prepare, *options)
         if not (small.kept and small.is_too_large()) and (form := _try(small, path, bases)):
             return form
@@ -66,9 +67,13 @@ def _try(small: Miniature, path: str, bases: dict[str, Any]) -> HeadForm | str |
         outputs.append(copy(**given))
         return outputs[-1].loss
 
-    if not (truth := small.observe(loss)) or len(truth) != 2:
+    if not (truth := small.observe(loss)) and MARKS[0] in inspect.signature(stock.forward).parameters:
+        # Some releases refuse to train until they are told which tokens are text.
+        given[MARKS[0]] = ids * 0
+        truth = small.observe(loss)
+    if not truth or len(truth) != 2:
         return None
-    output = outputs[0]
+    output = outputs[-1]
 
     def repeats(maker: swap.Maker, *variant: Any) -> bool:
         swap.restore(copy)

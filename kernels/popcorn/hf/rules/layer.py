@@ -4,15 +4,18 @@ import inspect
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_structure
 
 from popcorn.hf.norms import NormForm, fused_norm_name, layer_forward
-from popcorn.hf.probe import agree, rows, tensor
+from popcorn.hf.probe import agree, rows
 from popcorn.hf.rebind import names_in
 from popcorn.hf.replica import Replicator, settings_of, shapes_of, unwrapped
 from popcorn.hf.rules import norm
+from popcorn.hf.rules.answers import ask
 from popcorn.hf.swap import stock_class
 
 _ANOTHER_WAY = "its residual adds are laid out another way"
+_WIDTH = 24
 
 
 class _Attention(nn.Module):
@@ -38,7 +41,7 @@ def form_of(layer: Any) -> tuple[bool, bool, type[Any], NormForm] | str | None:
         return None
     gemma, phi = "pre_feedforward_layernorm" in children, "resid_attn_dropout" in children
     fused = children[fused_norm_name(gemma)]
-    form = norm.form_of(fused)
+    form = ask(norm.form_of, fused)
     if not (isinstance(form, NormForm) and form.is_plain and len(shape := shapes_of(fused)["weight"]) == 1):
         return "its norm is not a plain RMS norm"
     # The MLP here returns a tensor, and the real one may not.
@@ -46,12 +49,17 @@ def form_of(layer: Any) -> tuple[bool, bool, type[Any], NormForm] | str | None:
         return _ANOTHER_WAY
     attention = _Attention(real := unwrapped(layer.self_attn))
     others = {real: attention, unwrapped(layer.mlp): nn.Softsign()}
-    copy, x = Replicator(instead=others.get)(layer), rows(2, *shape)
+    copy, x = Replicator(sizes={shape[0]: _WIDTH}, instead=others.get)(layer), rows(2, _WIDTH)
     variant = gemma, phi, stock_class(fused), form
     parameters = list(inspect.signature(stock.forward).parameters.values())[2:]
-    given = {each.name: each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD} | {
-        "other": "other"
-    }
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    given = {name: name for name in (*names, "other") if name != "output_attentions"}
     ours, leaves = layer_forward(stock, *variant), [x, *copy.parameters()]
-    same = agree(lambda: ours(copy, x, **given), lambda: tensor(stock.forward(copy, x, **given)), leaves)
+    shapes = []
+
+    def result(forward: Any) -> Any:
+        shapes.append(tree_structure(returned := forward(copy, x, **given)))
+        return returned
+
+    same = agree(lambda: result(ours), lambda: result(stock.forward), leaves) and shapes[0] == shapes[1]
     return variant if same and attention.calls[:1] == attention.calls[1:] else _ANOTHER_WAY

@@ -15,6 +15,8 @@ from popcorn.hf.swap import stock_class
 VOCABULARY, WINDOW = 61, 4
 # Through several layers, in float32.
 TOLERANCE = 5e-4
+# How many results a layer may return, or 0 for a bare tensor.
+LAYER_RESULTS = (0, 2, 3)
 _FEWEST_SHRUNK_TOKENS = 4096
 _MOST_ELEMENTS, _MOST_LAYERS = 2**26, 12
 # Sharper attention shows a soft cap.
@@ -24,10 +26,7 @@ Prepare = Callable[[Any, Any], None]
 
 
 class Skipped(nn.Module):
-    """A layer that changes nothing. It answers as the layer before did, or else with its input, in `shape`.
-
-    `shape` is how many results a layer returns, or 0 for a bare tensor.
-    """
+    """A layer that changes nothing. It answers as the layer before did, or else with its input, in `shape`."""
 
     def __init__(self, real: Any, last: list[Any], shape: int) -> None:
         super().__init__()
@@ -71,7 +70,7 @@ def _is_experts(module: Any) -> bool:
 class Miniature:
     """`copy` keeps one of each kind of `layers`, and passes over the members of any other long list of modules.
 
-    With no `layers` it keeps none, and `shape` is what a layer is taken to return.
+    With no `layers` it keeps none, and `shape` is the one of `LAYER_RESULTS` that a layer is taken to have.
     """
 
     def __init__(self, model: Any, prepare: Prepare, layers: Any = None, shape: int = 0) -> None:
