@@ -100,9 +100,18 @@ def _shrunk(config, from_parent):
     if "kv_lora_rank" in fields and "num_key_value_heads" in fields:
         fields["num_key_value_heads"] = fields["num_attention_heads"]
     _rotate_half_or_all(fields)
+    if "rope_parameters" in odd and "rope_scaling" in fields:
+        odd |= _rope_as_in_transformers_4(odd.pop("rope_parameters"))
     if isinstance(odd.get("rope_parameters"), dict):
         odd["rope_parameters"] = (fields.get("rope_parameters") or {}) | odd["rope_parameters"]
     return {name: value for name, value in (fields | odd).items() if value is not DERIVED}
+
+
+def _rope_as_in_transformers_4(parameters):
+    found = {name: value for name, value in parameters.items() if name == "partial_rotary_factor"}
+    if "mrope_section" in parameters:
+        found["rope_scaling"] = {"rope_type": "default", "mrope_section": parameters["mrope_section"]}
+    return found
 
 
 def _lookup(table, name):
@@ -153,8 +162,8 @@ def _keep_each_kind_of_layer(fields):
 def _rotate_half_or_all(fields):
     """A smaller share of so narrow a head would be an odd number of channels."""
     rope = fields.get("rope_parameters") or {}
-    for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        if 0 < each.get("partial_rotary_factor", 1) < 1 and "qk_rope_head_dim" not in fields:
+    for each in [fields, rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if 0 < (each.get("partial_rotary_factor") or 1) < 1 and "qk_rope_head_dim" not in fields:
             each["partial_rotary_factor"] = 0.5
 
 

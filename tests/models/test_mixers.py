@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 import transformers
-from tiny import SHAPE, batch, padded
+from tiny import SHAPE, batch, packed, padded
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -133,18 +133,46 @@ def test_prefill_and_decoding(kind, called):
     assert called is None or (set(called) == ops and min(called.values()) >= 3)
 
 
+@pytest.mark.parametrize("kind", [each for each in KINDS if getattr(each, "values", ()) != ("zamba2",)])
+def test_a_whole_patched_model_reaches_the_ops_with_every_batch(kind):
+    stock = build(kind)
+    patched, ops = copy.deepcopy(stock), on_ops(stock)[2]
+    attends = "attn" in popcorn.patch(patched).replaced
+    assert attends == (kind != "mamba2")
+    by_positions = packed((4, 1, 3))
+    del by_positions["use_cache"]
+    for inputs in (padded(), by_positions):
+        with popcorn.trace(quiet=True) as trace:
+            close(step(patched, inputs), step(stock, inputs))
+        assert set(trace.choices) >= ops | ({"attn_varlen"} if attends else set())
+    if kind != "mamba2":
+        # As transformers' flattening collator marks them.
+        ids, collated = by_positions["input_ids"], marks("cu_seq_lens_q", [4, 1, 3], 1)
+        alone = torch.cat([stock(each, use_cache=False).logits for each in ids.split([4, 1, 3], 1)], 1)
+        close(patched(**by_positions, **collated, use_cache=False, skip_logits=False).logits, alone)
+    options = {"max_new_tokens": 2, "min_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    with popcorn.trace(quiet=True) as trace:
+        close(*(model.eval().generate(batch()["input_ids"], **options).logits for model in (patched, stock)))
+    assert set(trace.choices) >= ops | ({"attn"} if attends else set())
+
+
 def marks(how, lengths, rows):
     if how == "cu_seq_lens_q":
         return {how: torch.tensor([0, *lengths]).cumsum(0).int()}
     if how == "seq_idx":
         return {how: torch.repeat_interleave(torch.tensor(lengths)).view(rows, -1).int()}
-    return {DOCUMENTS: Documents(lengths, CPU, packed=how == "packed")}
+    return {DOCUMENTS: Documents(lengths, CPU)}
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("how", "lengths", "rows"),
-    [("flat", [5, 1, 3], 1), ("packed", [66, 2, 3, 65], 2), ("cu_seq_lens_q", [2, 0, 4], 1), ("seq_idx", [2, 3, 5], 2)],
+    [
+        ("flat", [5, 1, 3], 1),
+        ("cu_seq_lens_q", [66, 2, 3, 65], 2),
+        ("cu_seq_lens_q", [2, 0, 4], 1),
+        ("seq_idx", [2, 3, 5], 2),
+    ],
 )
 def test_documents_stay_apart(kind, how, lengths, rows, called):
     model = build(kind)

@@ -26,11 +26,14 @@ _USUAL = HARMLESS | {DOCUMENTS, "output_attentions"}
 
 
 class Unbuilt(dict[str, Any]):
-    """A model around the base takes it for masks that are ready, and hands it on."""
+    """A model around the base takes it for masks that are ready, and hands it on.
 
-    def __init__(self, padding: Any) -> None:
+    It holds what that model was given, from which it would have built them.
+    """
+
+    def __init__(self, given: dict[str, Any]) -> None:
         super().__init__()
-        self.padding = padding
+        self.given = {name: given.get(name) for name in ("attention_mask", "cache_position")}
 
 
 def base_forward(
@@ -56,7 +59,7 @@ def base_forward(
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if type(handed := kwargs.get("attention_mask")) is Unbuilt:
-            kwargs["attention_mask"] = handed.padding
+            kwargs |= {name: value for name, value in handed.given.items() if name in kwargs}
         readable = attn_varlen and len(args) < 2 and not torch.compiler.is_compiling()
         if not (readable and (batch := Order.take(self, kwargs | {"input_ids": args[0]} if args else kwargs))):
             return run(self, *args, **kwargs)

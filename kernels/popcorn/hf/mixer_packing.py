@@ -51,7 +51,7 @@ class Packing:
     def in_rectangles(self, run: Recurrence, with_states: bool, tensors: Sequence[Tensor]) -> tuple[Tensor, Any]:
         """Gives each document a row, beside those of like length. Zeros fill it, which must leave a state as it is."""
         lengths, alike = self._lengths, defaultdict(list)
-        was_padded = self._documents is not None and not self._documents.packed
+        was_padded = self._documents is not None
         for at, length in enumerate(lengths):
             alike[was_padded or (max(length, _SHORTEST_RECTANGLE) - 1).bit_length()].append(at)
         pieces = [tensor.squeeze(0).split(lengths) for tensor in tensors]
@@ -72,6 +72,8 @@ def _stacked(pieces: list[Tensor], width: int) -> Tensor:
 def packing_of(hidden: Tensor, documents: Documents | None, edges: Tensor | None, ids: Tensor | None) -> Packing | None:
     """From the patch's documents, or the caller's `cu_seq_lens_q` or `seq_idx`. None if each row is one document."""
     rows, length = hidden.shape[:2]
+    # Positions mark documents for attention alone, as they do in the unpatched model.
+    documents = None if documents is not None and documents.packed else documents
     if documents is not None:
         edges = documents.edges
     elif edges is not None:

@@ -120,7 +120,7 @@ def mixing_obstacle(module: Any, ours: Forward, theirs: Forward) -> str | None:
         def alone(x: Tensor) -> Tensor:
             return torch.cat([theirs(copy, each) for each in x.split(_LENGTHS, 1)], 1)
 
-        documents = {DOCUMENTS: Documents(_LENGTHS, torch.device("cpu"), packed=True)}
+        documents = {DOCUMENTS: Documents(_LENGTHS, torch.device("cpu"))}
         # Which layer reads the input is not known.
         for width in dict.fromkeys(widths):
             x = torch.randn(1, sum(_LENGTHS), width, dtype=torch.float32)

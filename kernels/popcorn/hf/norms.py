@@ -13,7 +13,7 @@ from popcorn.hf.relay import RELAY, Relay
 from popcorn.hf.swap import Forward, all_modules_have_hooks, is_plain, own_recipe
 from popcorn.kernels import add_rms_norm, layer_norm, rms_norm, rms_norm_gated, swiglu
 
-_WEIGHTS, _LOCAL = "output_attentions", "position_embeddings_local"
+MIXER, WEIGHTS, _LOCAL = "linear_attn", "output_attentions", "position_embeddings_local"
 
 
 def _promoted(y: Tensor, weight: Tensor) -> Tensor:
@@ -134,7 +134,15 @@ def fused_norm_name(gemma: bool) -> str:
     return "pre_feedforward_layernorm" if gemma else "post_attention_layernorm"
 
 
-def layer_forward(stock: Any, gemma: bool, phi: bool, norm_class: type[Any], form: NormForm | None = None) -> Forward:
+def layer_forward(
+    stock: Any,
+    gemma: bool,
+    phi: bool,
+    norm_class: type[Any],
+    form: NormForm | None = None,
+    for_mixer: tuple[tuple[str, str], ...] | None = None,
+) -> Forward:
+    """With a mixer in place of attention, `for_mixer` pairs each of its arguments with the layer's own."""
     original, own = stock.forward, form or _released_form(gemma)
     # The layer hands every other argument to its attention, under names that vary between releases.
     parameters = list(inspect.signature(original).parameters.values())[2:]
@@ -142,36 +150,39 @@ def layer_forward(stock: Any, gemma: bool, phi: bool, norm_class: type[Any], for
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
     norm_name = fused_norm_name(gemma)
     # A layer that may be asked for its attention's weights returns a tuple.
-    in_tuple = _WEIGHTS in names
+    in_tuple = WEIGHTS in names
 
     def add_and_norm(branch: Tensor, residual: Tensor, norm: Any, form: NormForm) -> Any:
         weight, eps = norm.weight, _eps(norm, form, residual)
         normed, residual = _at_any_length(add_rms_norm, branch, residual, weight, eps, form.offset)
         return _promoted(normed, weight) if form.promotes else normed, residual
 
+    def mixed(self: Any, normed: Tensor, passed: dict[str, Any]) -> Any:
+        if for_mixer is not None:
+            others = {name: value for name, value in passed.items() if name not in names}
+            return getattr(self, MIXER)(hidden_states=normed, **{its: passed[our] for its, our in for_mixer}, **others)
+        if _LOCAL in passed:
+            local, whole = passed.pop(_LOCAL), passed.pop("position_embeddings_global")
+            passed["position_embeddings"] = local if self.self_attn.is_sliding else whole
+        return self.self_attn(hidden_states=normed, **passed)[0]
+
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         norm, relay = getattr(self, norm_name), kwargs.pop(RELAY, None)
         if not (isinstance(norm, norm_class) and is_plain(norm)):
             return original(self, hidden_states, *args, **kwargs)
         passed = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
-        if in_tuple and passed[_WEIGHTS]:
+        if in_tuple and passed[WEIGHTS]:
             return original(self, hidden_states, *args, **kwargs)
-        if _LOCAL in passed:
-            local, whole = passed.pop(_LOCAL), passed.pop("position_embeddings_global")
-            passed["position_embeddings"] = local if self.self_attn.is_sliding else whole
         if "past_key_values" in passed and "cache" in defaults:
             passed["cache"] = passed.pop("past_key_values")
         normed = relay and relay.collect(self.input_layernorm, hidden_states)
         normed = self.input_layernorm(hidden_states) if normed is None else normed
-        branch = self.self_attn(hidden_states=normed, **passed)[0]
-        if gemma:
-            normed, residual = add_and_norm(self.post_attention_layernorm(branch), hidden_states, norm, own)
-            branch = self.post_feedforward_layernorm(self.mlp(normed))
-        else:
-            normed, residual = add_and_norm(
-                self.resid_attn_dropout(branch) if phi else branch, hidden_states, norm, own
-            )
-            branch = self.resid_mlp_dropout(self.mlp(normed)) if phi else self.mlp(normed)
+        branch = mixed(self, normed, passed)
+        branch = self.post_attention_layernorm(branch) if gemma else self.resid_attn_dropout(branch) if phi else branch
+        normed, residual = add_and_norm(branch, hidden_states, norm, own)
+        branch = self.mlp(normed)
+        branch = branch[0] if isinstance(branch, tuple) else branch
+        branch = self.post_feedforward_layernorm(branch) if gemma else self.resid_mlp_dropout(branch) if phi else branch
         following = relay and relay.norm_after.get(self)
         if following is None or not (its := plain_form(following)) or following.weight.device != residual.device:
             hidden_states = residual + branch

@@ -30,7 +30,7 @@ def outer_forward(stock: Any, child: str) -> Forward:
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         if torch.compiler.is_compiling() or not _leaves_masks(self._modules[child], given):
             return original(self, *args, **kwargs)
-        return original(self, **given | {"attention_mask": Unbuilt(given.get("attention_mask"))})
+        return original(self, **given | {"attention_mask": Unbuilt(given)})
 
     return forward
 

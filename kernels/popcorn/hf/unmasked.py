@@ -25,7 +25,10 @@ HARMLESS = UNDERSTOOD | {
     "output_router_logits",
 }
 # The keys that these give always end at the last query.
-_GROWING = ("transformers.cache_utils", "DynamicCache", "DynamicLayer", "DynamicSlidingWindowLayer")
+_GROWING = (
+    *("transformers.cache_utils", "DynamicCache", "DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionLayer"),
+    *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
+)
 
 
 class _Shapes:
@@ -72,7 +75,8 @@ def without_masks(base: Any, given: dict[str, Any], packing: bool) -> dict[str, 
 
 def _is_understood(base: Any, given: dict[str, Any], shape: torch.Size) -> bool:
     # Earlier releases take the positions from `cache_position`, and may then find documents in them.
-    stands_for_positions = given.get("cache_position") is not None and cache_of(given) is None
+    unplaced = given.get("position_ids") is None and cache_of(given) is None
+    stands_for_positions = unplaced and given.get("cache_position") is not None
     others = unknown_in(base, given, shape) - HARMLESS
     return (
         all(name == "output_attentions" and given[name] is False for name in others)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from popcorn.hf import attention, mask, norms, swap
 from popcorn.hf.batch import ADDED, UNDERSTOOD, Batch
@@ -64,6 +64,8 @@ def survey(base: Any, prepare: Prepare) -> Survey:
     reason = "it is too large to probe" if small.is_too_large() else _Trials(small, found).run()
     if reason:
         found.obstacles = dict.fromkeys(("rope", "norm_rope", DENSE, PACKED, FLAT, FEATURES), reason)
+    elif any(isinstance(each._modules.get("experts"), nn.ModuleList | nn.ModuleDict) for each in base.modules()):
+        found.obstacles.setdefault(FLAT, "an expert that only padding chooses would lose its gradient of zeros")
     return found
 
 

@@ -30,7 +30,7 @@ def form_of(module: Any) -> NormForm | str | None:
     width = next(iter(shapes.values()), None) or getattr(module, "normalized_shape", None) or _ANY_WIDTH
     shape = (width,) if isinstance(width, int) else tuple(width)
     gated = list(inspect.signature(stock.forward).parameters)[2:3] in (["gate"], ["z"], ["g"])
-    calls = [[rows(*leading, *shape) for _ in range(1 + gated)] for leading in ((), (3,), (2, 3))]
+    calls = [[rows(*leading, *shape) for _ in range(1 + gated)] for leading in ((), (1,), (3,), (2, 3))]
     trials = [(call, truth) for call in calls if (truth := _seen(stock.forward, copy, call))]
     for form in _candidates(copy, stock, gated, shape[-1]) if trials else ():
         if all(alike(_seen(norm_forward(stock, False, form), copy, call), truth) for call, truth in trials):
