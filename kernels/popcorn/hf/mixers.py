@@ -150,6 +150,8 @@ def _verdict(module: Any, reached: list[_Reached]) -> tuple[Any, ...] | str:
         if obstacle := next(filter(None, (rebinding_obstacle(*call) for call in route)), None):
             return obstacle
         function = inspect.unwrap(_function_in(value))
+        if function is None:
+            return f"this release of transformers has no {name} of its own"
         if not (inspect.isfunction(function) and stands_in_for(STAND_INS[name], function)):
             return f"its {name} computes something that no op does"
     ops = tuple(sorted({op.name for _, name, _ in reached if (op := STAND_INS[name].op)}))

@@ -142,7 +142,7 @@ def _require_supported(model: Any) -> None:
             f"patch: expected a transformers model or another nn.Module, got {type(model).__name__}"
         )
     needs_it = any(type(module).__module__.startswith("transformers.") for module in model.modules())
-    if needs_it and not Version("4.57") <= (version := Version(metadata.version("transformers"))) < Version("6"):
+    if needs_it and not (4, 57) <= (version := Version(metadata.version("transformers"))).release < (6,):
         raise UnsupportedModelError(
             f"patch: needs transformers 4.57 or 5, but {version} is installed; nothing was changed"
         )

@@ -6,6 +6,7 @@ Unlike a method stored on the instance, a class survives `deepcopy` and `DataPar
 import functools
 import inspect
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch.nn import Module
@@ -116,7 +117,13 @@ def _move(module: Module, kind: type[Any]) -> None:
 def is_plain(module: Module) -> bool:
     """Whether nothing would notice if the module's work were done without calling it."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return not hooks and "forward" not in module.__dict__
+    return not hooks and ("forward" not in module.__dict__ or keeps_forward(module))
+
+
+def keeps_forward(module: Module) -> bool:
+    """Earlier releases of transformers leave it on the instance, once they have collected a layer's outputs."""
+    forward = module.forward
+    return type(forward) is MethodType and forward.__self__ is module and forward.__func__ is type(module).forward
 
 
 def all_modules_have_hooks() -> bool:

@@ -9,7 +9,7 @@ from torch.nn import Module
 from popcorn.hf.attention import takes_no_mask
 from popcorn.hf.layers import DENSE, attentions_in, layers_of, layouts_of
 from popcorn.hf.packing import FLASH
-from popcorn.hf.swap import is_swapped
+from popcorn.hf.swap import is_swapped, keeps_forward
 
 # Their layers treat each token alone, attention aside.
 _LAYER_HOMES = ("torch.", "transformers.", "peft.", "bitsandbytes.", "torchao.", "popcorn.")
@@ -28,7 +28,8 @@ def is_tokenwise(root: Module, homes: tuple[str, ...] = _LAYER_HOMES) -> bool:
 
 def _is_known(module: Module, homes: tuple[str, ...]) -> bool:
     own = vars(module)
-    if "forward" in own or own.get("_compiled_call_impl") or not _is_from(type(module).forward, homes):
+    replaced = "forward" in own and not keeps_forward(module)
+    if replaced or own.get("_compiled_call_impl") or not _is_from(type(module).forward, homes):
         return False
     for hooks in (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks):
         if hooks and not all(_is_from(hook, _HOOK_HOMES) for hook in hooks.values()):
