@@ -155,10 +155,11 @@ def flash_models(monkeypatch):
         return torch.cat([dense(*piece, causal, softmax_scale, window_size)[0] for piece in pieces])
 
     utils = transformers.modeling_flash_attention_utils
-    monkeypatch.setattr(
-        utils, "_lazy_imports", lambda *_, **__: (dense, varlen, None, utils._pad_input, utils._unpad_input)
-    )
-    monkeypatch.setattr(utils, "_loaded_implementation", None)
+    kernels = (dense, varlen, None) if hasattr(utils, "_flash_with_kvcache_fn") else (dense, varlen)
+    monkeypatch.setattr(utils, "_lazy_imports", lambda *_, **__: (*kernels, utils._pad_input, utils._unpad_input))
+    # What says that nothing is loaded yet varies between releases.
+    for name in {"_loaded_implementation", "_flash_fn"} & vars(utils).keys():
+        monkeypatch.setattr(utils, name, None)
     models = pair("mistral")
     for model in models:
         model.config._attn_implementation = "flash_attention_2"

@@ -3,7 +3,6 @@
 import copy
 import pickle
 
-import peft
 import pytest
 import torch
 import transformers
@@ -71,11 +70,12 @@ def test_positions_mark_documents_only_where_transformers_says_so(kind):
         (bounds, True),
         (bounds | {"position_ids": None}, False),
         ({"position_ids": torch.arange(12)[None] + 5}, False),
-        ({"use_cache": None}, False),
         ({"attention_mask": ones}, False),
         ({"attention_mask": ones, "position_ids": None}, False),
     ]:
         assert compared(*models, PACKED | extra)[2] == (has_documents or kind in WINDOWED), extra
+    # Whether a model's masks see its new cache, and so no documents, varies. Its own masks decide.
+    assert not compared(*models, PACKED | {"use_cache": None})[2]
     assert compared(*models, padded() | {"position_ids": positions[:1, :9], "use_cache": False})[0] == 18
 
 
@@ -120,6 +120,12 @@ UNFLATTENED = {
 @pytest.mark.parametrize("name", UNFLATTENED)
 def test_a_call_that_flattening_could_change_keeps_its_shape(name):
     assert compared(*pair("mistral"), UNFLATTENED[name])[::2] == (27, False)
+
+
+def test_a_call_for_hidden_states_changes_no_later_batch():
+    models = pair()
+    models[1](**batch(), output_hidden_states=True)
+    assert compared(*models, padded()) == (18, 12, True)
 
 
 def test_what_the_caller_asks_for_is_returned():
@@ -214,6 +220,8 @@ def test_nearly_all_rows_labelled_are_not_picked_out():
 
 
 def test_lora_with_checkpointing_under_autocast():
+    peft = pytest.importorskip("peft")
+
     def adapted(model):
         torch.manual_seed(1)
         model.gradient_checkpointing_enable()

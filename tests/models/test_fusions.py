@@ -1,7 +1,11 @@
 """The q and k norms inside the rotation, and the last residual add inside the next layer's norm."""
 
+import copy
+
+import miniature
 import pytest
 import torch
+import transformers
 from tiny import assert_alike, batch, padded, pair, step
 
 import popcorn
@@ -35,6 +39,16 @@ def test_only_the_last_layer_adds_apart(kind):
     assert calls(pair(kind, num_hidden_layers=3), padded())["add_rms_norm"] == 3 + 2
 
 
+@pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_5_text"])
+def test_so_too_with_a_routers_scores_and_with_mixers(kind):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {kind}")
+    stock = miniature.build(miniature.CAUSAL, kind)
+    patched = copy.deepcopy(stock)
+    popcorn.patch(patched)
+    assert calls((stock, patched), padded())["add_rms_norm"] == 2 + 1
+
+
 @pytest.mark.parametrize("where", ["layers.0", "layers.1.input_layernorm"])
 def test_a_hook_between_two_layers_still_changes_the_result(where):
     models = pair()
@@ -46,5 +60,5 @@ def test_a_hook_between_two_layers_still_changes_the_result(where):
 
 def test_a_checkpointed_layer_does_only_its_own_work():
     models = pair()
-    models[1].gradient_checkpointing_enable()
+    models[1].gradient_checkpointing_enable({"use_reentrant": False})
     assert calls(models, batch())["add_rms_norm"] == 2

@@ -6,7 +6,6 @@ import random
 
 import miniature
 import miniature_inputs
-import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +15,8 @@ from torch import nn
 
 import popcorn
 from popcorn.hf.own_head import own_forward
+from popcorn.hf.replica import replica
+from popcorn.hf.rules import norm as norm_rule
 from popcorn.hf.swap import swap
 
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
@@ -97,6 +98,7 @@ def test_a_hand_written_layer_is_known_by_what_it_computes(make, op):
         lambda: Norm(lambda x, gain, eps: rms(x, eps) * gain.detach() + 0 * gain),
         lambda: Norm(lambda x, gain, eps: x * (x.detach().square().mean(-1, keepdim=True) + eps).rsqrt() * gain),
         lambda: Norm(lambda x, gain, eps: (rms(x, eps) * gain,)),
+        lambda: Norm(lambda x, gain, eps: (rms(x, eps) * gain).squeeze(1)),
         lambda: nn.LayerNorm((3, WIDTH)),
         lambda: Gated(lambda a, b: F.gelu(a) * b),
         lambda: Gated(lambda a, b: swiglu(a, b).clamp(max=1000)),
@@ -138,6 +140,15 @@ def test_a_large_model_on_the_meta_device_gets_everything():
         model = transformers.AutoModelForCausalLM.from_config(transformers.MixtralConfig())
     report = popcorn.patch(model)
     assert not report.left and len(report.replaced["experts"]) == 32 and "unpad" in report.replaced
+
+
+def test_layers_that_differ_share_the_probe_of_their_norms(monkeypatch):
+    model, probed = build("qwen3", num_hidden_layers=4), []
+    for at, layer in enumerate(model.model.layers):
+        layer.scale = 0.5**at
+    monkeypatch.setattr(norm_rule, "replica", lambda module: probed.append(module) or replica(module))
+    assert len(popcorn.patch(model).replaced["add_rms_norm"]) == 4
+    assert sorted(len(each.weight) for each in probed) == [16, 32]
 
 
 def pair(model_type, kind=miniature.CAUSAL):
@@ -184,6 +195,7 @@ def test_logits_that_turn_out_to_be_needed_are_built():
 
 
 def test_a_vision_language_model_runs_long_text_flat_under_lora():
+    peft = pytest.importorskip("peft")
     stock, patched, _ = pair("llava", miniature.IMAGE_TEXT)
     models = []
     for model in (stock, patched):

@@ -13,7 +13,7 @@ import popcorn
 
 pytestmark = pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
 
-TEXT = "llama gemma2 cohere granite olmo2 gpt2 mixtral deepseek_v3 gpt_oss qwen3_next bamba lfm2"
+TEXT = "llama gemma2 cohere granite olmo2 gpt2 mixtral deepseek_v3 gpt_oss qwen3_next bamba lfm2 moshi"
 QUICK = [(CAUSAL, name) for name in TEXT.split()] + [(IMAGE_TEXT, name) for name in ("gemma3", "llava", "qwen2_5_vl")]
 
 

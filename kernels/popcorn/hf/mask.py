@@ -69,7 +69,7 @@ def base_forward(
 
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         # What an unknown argument brings may be added to the hidden states in place, between two layers.
-        usual = add_rms_norm and all(name in _USUAL or value is None for name, value in kwargs.items())
+        usual = add_rms_norm and all(name in _USUAL or isinstance(value, int | None) for name, value in kwargs.items())
         relay = {RELAY: found} if usual and (found := relay_for(self)) else {}
         if attn and len(args) < 2 and not torch.compiler.is_compiling():
             given = kwargs | {"input_ids": args[0]} if args else kwargs

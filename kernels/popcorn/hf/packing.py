@@ -1,14 +1,10 @@
 """Where a model's own attention may see packed documents, in a call with no mask."""
 
-import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from popcorn.hf.rebind import names_in
-from popcorn.hf.swap import stock_class
 
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 FLASH = ("flash_attention_2", "flash_attention_3", "flash_attention_4")
@@ -20,8 +16,6 @@ def document_starts(base: Any, given: dict[str, Any], shape: torch.Size, device:
         return _from_boundaries(given, shape, device)
     positions = given.get("position_ids")
     if positions is None or cache_of(given) is not None:
-        return None
-    if may_make_cache(base, given) and _makes_cache_whenever_asked(stock_class(base).forward):
         return None
     return F.pad(positions.to(device).diff() != 1, (1, 0), value=True).expand(shape)
 
@@ -37,18 +31,12 @@ def cache_of(given: dict[str, Any]) -> Any:
 
 
 def may_make_cache(base: Any, given: dict[str, Any]) -> bool:
-    """Positions mark no documents beside a cache, but not every model makes one whenever it is asked to."""
+    """Positions mark no documents beside a cache, but some models make theirs late, or not in training."""
     if base.config._attn_implementation in FLASH:
         return False
     asked = given.get("use_cache")
     wanted = getattr(base.config, "use_cache", False) if asked is None else asked
     return bool(wanted) and not (getattr(base, "gradient_checkpointing", False) and base.training)
-
-
-@functools.cache
-def _makes_cache_whenever_asked(forward: Any) -> bool:
-    names = names_in(forward)
-    return "DynamicCache" in names and "training" not in names
 
 
 def _from_boundaries(given: dict[str, Any], shape: torch.Size, device: torch.device) -> Tensor | None:
