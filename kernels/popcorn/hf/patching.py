@@ -13,6 +13,7 @@ from popcorn import ArgumentError
 from popcorn.hf import (
     attention,
     experts,
+    forecast,
     head,
     lora,
     mask,
@@ -121,6 +122,7 @@ def patch(
         )
     patcher.apply()
     trainers.remember(model, options, patcher.report)
+    forecast.announce(model, patcher.report)
     return patcher.report
 
 
@@ -131,6 +133,7 @@ def unpatch(model: Any) -> None:
     if not isinstance(model, Module):
         raise ArgumentError(f"unpatch: expected a model, got {type(model).__name__}")
     for module in model.modules():
+        forecast.withdraw(module)
         if swap.is_swapped(module):
             trainers.forget(module)
             swap.restore(module)
