@@ -150,7 +150,7 @@ def flash_models(monkeypatch):
     def dense(q, k, v, causal=False, softmax_scale=None, window_size=None):
         return popcorn.kernels.attn.reference(q, k, v, causal, softmax_scale, window_size and window_size[0] + 1)
 
-    def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, softmax_scale, window_size=None):
+    def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, softmax_scale, window_size=None, **longest):
         pieces = zip(*(each[None].split(cu_seqlens_q.diff().tolist(), 1) for each in (q, k, v)), strict=True)
         return torch.cat([dense(*piece, causal, softmax_scale, window_size)[0] for piece in pieces])
 

@@ -176,7 +176,7 @@ def test_a_models_own_forward_gives_the_loss_with_no_logits_also_from_a_pickle(m
     stock, patched, _ = pair(model_type)
     patched = pickle.loads(pickle.dumps(patched))
     if checkpointed:
-        patched.gradient_checkpointing_enable()
+        patched.gradient_checkpointing_enable({"use_reentrant": False})
     inputs = miniature_inputs.text_batches(stock)["right-padded"] | {"num_items_in_batch": 23}
     inputs |= {"output_router_logits": True} if model_type == "mixtral" else {}
     assert_alike(step(patched, inputs), step(stock, inputs), 1e-3)
