@@ -40,9 +40,10 @@ class StandIn:
         assert self.op is not None
         return self.op.reference(*arguments) if self._by_reference else self.op.lean(*arguments, otherwise=_nothing)
 
-    def _narrowed(self, stateless: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def _narrowed(self, state: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
         """A probe has no need of a whole state, on which a reference would spend seconds."""
-        return tuple(each[..., :_PROBED_FEATURES] for each in tensors) if self._by_reference and stateless else tensors
+        narrows = self._by_reference and state is None
+        return tuple(each[..., :_PROBED_FEATURES] for each in tensors) if narrows else tensors
 
 
 def _nothing(*arguments: Any) -> None:
@@ -162,9 +163,8 @@ class DeltaRuleSteps(StandIn):
             states = {"initial_state": initial_state, "output_final_state": with_states}
             return self.stock(q, k, v, g=g, beta=beta, **states, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel)
 
-        stateless = initial_state is None and not output_final_state
-        query, key = self._narrowed(stateless, query, key)
-        g = self._narrowed(stateless, g)[0] if g.dim() == key.dim() else g
+        query, key = self._narrowed(initial_state, query, key)
+        g = self._narrowed(initial_state, g)[0] if g.dim() == key.dim() else g
         return _recur(kernel, stock, (query, key, value, g, beta), output_final_state, seq_idx)
 
 
@@ -247,7 +247,7 @@ class Scan(StandIn):
         dt = _step_sizes(dt, dt_bias, dt_softplus)
         if not dt_softplus or tuple(dt_limit) != _NO_LIMIT:
             dt = dt.clamp(*dt_limit)
-        B, C = self._narrowed(initial_states is None and not return_final_states, B, C)
+        B, C = self._narrowed(initial_states, B, C)
         y, states = _recur(kernel, stock, (hidden_states, dt, B, C), return_final_states, seq_idx)
         return (y, states) if return_final_states else y
 

@@ -18,11 +18,12 @@ from torch import Tensor, nn
 from popcorn.hf import attention, mask, norms, swap
 from popcorn.hf.batch import ADDED, UNDERSTOOD, Batch
 from popcorn.hf.layers import DENSE, FEATURES, FLAT, LAYOUTS, PACKED, attentions_in, layers_of
+from popcorn.hf.probe import alike, observe
 from popcorn.hf.rebind import names_in, rebound
 from popcorn.hf.rotation import HEAD_NORMS, ROTATION, STYLES
 from popcorn.hf.rules import norm, rotary
 from popcorn.hf.rules.answers import ask
-from popcorn.hf.rules.miniature import Miniature, Prepare
+from popcorn.hf.rules.miniature import TOLERANCE, Miniature, Prepare
 from popcorn.hf.tokenwise import rope_settings
 
 _DIFFERS = "a small copy of the model computes otherwise with it"
@@ -93,6 +94,11 @@ class _Trials:
 
         if (dense_truth := self._truth(lambda: self._hidden(rows))) is None:
             return "a small copy of the model does not run on a CPU"
+        # A call that goes by documents makes no cache, and some layers share their keys only through one.
+        with torch.no_grad():
+            cached = observe(lambda: self._hidden(rows | {"use_cache": True}).flatten(), ())
+        if cached and not alike(cached, dense_truth[:1], TOLERANCE):
+            self.obstacles[DENSE] = "it computes otherwise with a cache"
         counts = (3, 4) if "section" in rope_settings(self.base.config) else ()
         on_axes = [padded | {"position_ids": torch.randint(9, (axes, *ids.shape))} for axes in counts]
         truths = [(given, truth) for given in on_axes if (truth := labelled(given))]
