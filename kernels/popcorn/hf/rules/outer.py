@@ -46,7 +46,11 @@ def _hands_on_the_same(small: Miniature, child: str) -> bool | None:
 
     ids, real, _ = small.batch(7, 6, -5)
     marks = {name: torch.zeros_like(ids) for name in outer.MARKS if name in inspect.signature(stock.forward).parameters}
-    layouts = {}, {"attention_mask": real}, {"position_ids": torch.tensor([[0, 1, 2, 3, 4, 0, 1]])}
+    layouts: list[dict[str, Any]] = [
+        {},
+        {"attention_mask": real},
+        {"position_ids": torch.tensor([[0, 1, 2, 3, 4, 0, 1]])},
+    ]
     calls = [{"input_ids": ids, "use_cache": False} | each | more for each in layouts for more in (marks, {})]
     truths = [(given, truth) for given in calls if (truth := handed(stock.forward, given))]
     ours = outer.outer_forward(stock, child)
