@@ -13,7 +13,7 @@ from popcorn.hf.batch import Batch, tokens_of
 from popcorn.hf.own_head import own_forward
 from popcorn.hf.routes import head_loss, head_route
 from popcorn.hf.scoring import REQUEST
-from popcorn.hf.swap import Forward
+from popcorn.hf.swap import Forward, by_name
 from popcorn.hf.tokenwise import is_tokenwise
 from popcorn.hf.trainers import WATCHED
 from popcorn.kernels import cross_entropy
@@ -50,7 +50,7 @@ def causal_forward(
         # A model around this one stands in for the head.
         if not isinstance(self.lm_head, torch.nn.Module):
             return original(self, *args, **kwargs)
-        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        given = {**by_name(names, args), **kwargs}
         if (request := getattr(self, REQUEST, None)) is not None:
             if (answer := request(self, given)) is not None:
                 return answer

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from popcorn.call.op import Op
 from popcorn.hf.layers import layers_of
 from popcorn.hf.relay import RELAY, Relay
-from popcorn.hf.swap import Forward, all_modules_have_hooks, is_plain, own_recipe
+from popcorn.hf.swap import Forward, all_modules_have_hooks, by_name, is_plain, own_recipe
 from popcorn.kernels import add_rms_norm, layer_norm, rms_norm, rms_norm_gated, swiglu
 
 MIXER, WEIGHTS, _LOCAL = "linear_attn", "output_attentions", "position_embeddings_local"
@@ -170,7 +170,7 @@ def layer_forward(
         norm, relay = getattr(self, norm_name), kwargs.pop(RELAY, None)
         if not (isinstance(norm, norm_class) and is_plain(norm)):
             return original(self, hidden_states, *args, **kwargs)
-        passed = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+        passed = {**defaults, **by_name(names, args), **kwargs}
         if in_tuple and passed[WEIGHTS]:
             return original(self, hidden_states, *args, **kwargs)
         if "past_key_values" in passed and "cache" in defaults:

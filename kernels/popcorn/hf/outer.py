@@ -11,7 +11,7 @@ import torch
 from popcorn.hf.batch import tokens_of
 from popcorn.hf.mask import Unbuilt, base_forward
 from popcorn.hf.packing import cache_of, may_make_cache
-from popcorn.hf.swap import Forward, is_plain, own_recipe
+from popcorn.hf.swap import Forward, by_name, is_plain, own_recipe
 from popcorn.hf.transfer import is_readable
 from popcorn.hf.unmasked import HARMLESS
 
@@ -27,7 +27,7 @@ def outer_forward(stock: Any, child: str) -> Forward:
     names = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        given = {**by_name(names, args), **kwargs}
         if torch.compiler.is_compiling() or not _leaves_masks(self._modules[child], given):
             return original(self, *args, **kwargs)
         return original(self, **given | {"attention_mask": Unbuilt(given)})

@@ -17,7 +17,7 @@ from popcorn.hf.replica import unwrapped
 from popcorn.hf.routes import head_route
 from popcorn.hf.scoring import REQUEST
 from popcorn.hf.stand_in import stand_in
-from popcorn.hf.swap import Forward, is_plain
+from popcorn.hf.swap import Forward, by_name, is_plain
 from popcorn.hf.tokenwise import is_tokenwise
 from popcorn.hf.trainers import WATCHED
 
@@ -33,7 +33,7 @@ def own_forward(stock: Any, path: str, base: str | None, varlen: bool, unpad: bo
     asks_for_loss = "loss_function" in names_in(original)
 
     def forward(self: Any, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
-        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        given = {**by_name(names, args), **kwargs}
         labels, keep = given.get("labels"), given.get("logits_to_keep", 0)
         possible = labels is not None and isinstance(keep, int) and keep == 0 and not has_own_loss(self)
         if skip_logits and not possible:

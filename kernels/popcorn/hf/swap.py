@@ -5,10 +5,12 @@ Unlike a method stored on the instance, a class survives `deepcopy` and `DataPar
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
+# The code that torch 2.5's Dynamo generates for a forward looks this name up among the forward's globals.
+import torch  # noqa: F401
 from torch.nn import Module
 from torch.nn.modules import module as every_module
 
@@ -18,6 +20,10 @@ Forward = Callable[..., Any]
 # Takes the stock class and a variant's settings, and returns the new forward, which may bring `other_methods`.
 Maker = Callable[..., Forward]
 _DECORATORS = ("transformers.", "kernels.")
+
+
+def by_name(names: Sequence[str], args: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(names, args))  # noqa: B905 - torch 2.5's Dynamo fails on strict=False
 
 
 @functools.cache
