@@ -9,7 +9,7 @@ python dev.py nox ...     any other task; `nox -l` lists them
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent / "tools"))
@@ -23,20 +23,22 @@ def nox(*arguments: str) -> int:
     return subprocess.call([ensure("tools"), "-m", "nox", *arguments], cwd=ROOT)
 
 
-def quiet_nox(*arguments: str) -> subprocess.CompletedProcess[str]:
+def nox_after(environment: Future[Path], *arguments: str) -> subprocess.CompletedProcess[str]:
+    """Its output is kept, since other sessions are printing."""
+    environment.result()
     command = [str(ensure("tools")), "-m", "nox", *arguments]
     return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
 
 
 def check(arguments: list[str]) -> int:
     """The first sessions need only two environments and one core, so the others are built meanwhile."""
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(4) as pool:
         core, builder = pool.submit(ensure, "core"), pool.submit(bazel)
+        old_libraries = pool.submit(ensure, "tests-oldest")
         os.environ.update(provide())
         core.result(), builder.result()
         others = pool.submit(lambda: [ensure(name) for name in ("tests", *BACKENDS)])
-        # Most of its time is a download.
-        oldest = pool.submit(quiet_nox, "-s", "oldest", *arguments)
+        oldest = pool.submit(nox_after, old_libraries, "-s", "oldest", *arguments)
         failed = nox("--stop-on-first-error", "-s", "lint", "build", "cluster", *arguments)
         others.result()
     print(oldest.result().stdout, flush=True)

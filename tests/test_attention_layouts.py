@@ -51,7 +51,7 @@ def traced(how, model, given):
     return torch.compile(model, backend=how, fullgraph=True, dynamic=True)
 
 
-@pytest.mark.parametrize("how", ["aot_eager", "inductor", "export"])
+@pytest.mark.parametrize("how", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow), "export"])
 def test_a_traced_reference_sends_a_models_layout(how):
     model, given = traced(how, HeadsFirst("torch"), inputs(12)), inputs(21)
     torch.testing.assert_close(gradients(model, given), gradients(HeadsFirst("torch"), given))

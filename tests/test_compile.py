@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from popcorn import KERNELS
-from popcorn.backends.popcorn import MANIFEST, routed
+from popcorn.backends.popcorn import MANIFEST, delta, routed
 from popcorn.declare.plan import check_cases, dims_for, usual_case
 from popcorn.declare.samples import draw
 from popcorn.kernels._attention_limits import HALF_PRECISION
@@ -21,10 +21,20 @@ READ_ON_THE_HOST = ("attn_varlen", "momoe", "experts")
 CALLS = [(name, None) for name in KERNELS] + [
     (each.op, f"popcorn:{each.variant}" if each.variant else "popcorn")
     for each in MANIFEST.adapters
-    if HALF_PRECISION not in each.limits and routed.IN_BFLOAT16 not in each.limits
+    if not any(limit in each.limits for limit in (HALF_PRECISION, routed.IN_BFLOAT16, delta.IN_HALF))
 ]
 FIRST_PARTY = {each.op for each in MANIFEST.adapters}
-FULL_GRAPHS = [pytest.param(*call, marks=() if call[0] in FIRST_PARTY else pytest.mark.slow) for call in CALLS]
+
+
+def calls(is_quick):
+    return [pytest.param(*call, marks=() if is_quick(*call) else pytest.mark.slow) for call in CALLS]
+
+
+# The interpreter takes half a minute over the scan.
+FULL_GRAPHS = calls(
+    lambda name, backend: name != "mamba2_scan" if backend else name in WITH_INDUCTOR + READ_ON_THE_HOST
+)
+EXPORTS = calls(lambda name, backend: name in FIRST_PARTY)
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +82,7 @@ def test_one_full_graph_serves_every_length(name, backend, triton_device):
             assert_like_reference(op, compiled, arguments_for(op, tokens, triton_device))
 
 
-@pytest.mark.parametrize(("name", "backend"), CALLS)
+@pytest.mark.parametrize(("name", "backend"), EXPORTS)
 def test_export(name, backend, triton_device):
     op, options = KERNELS[name], required_options(KERNELS[name])
 

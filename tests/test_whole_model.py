@@ -45,6 +45,7 @@ def test_popcorn_trains_as_stock_does(run, workload):
     assert {"rms_norm", "rope", mlp, "linear_cross_entropy"} <= patched["choices"].keys()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
 def test_the_curves_on_real_text_agree(tmp_path, monkeypatch):
     out = tmp_path / "curves.json"

@@ -13,12 +13,13 @@ def portion(name, visibility, deps = []):
         deps = deps,
     )
 
-def pytest_test(name, srcs, venv, deps, helpers = [], data = [], size = "large"):
+def pytest_test(name, srcs, venv, deps, helpers = [], data = [], size = "large", tags = []):
     """Runs `srcs` in one virtualenv, which sees only the portions in `deps`."""
     env = venv + "//:env.txt"
     py_test(
         name = name,
         size = size,
+        tags = tags,
         srcs = srcs + helpers + ["//tools:pytest_main.py"],
         main = "//tools:pytest_main.py",
         args = ["$(rootpath %s)" % file for file in [env] + srcs],
@@ -26,6 +27,14 @@ def pytest_test(name, srcs, venv, deps, helpers = [], data = [], size = "large")
         legacy_create_init = 0,
         deps = deps,
     )
+
+def pytest_files(name, files, groups, **settings):
+    """A target for each file, and for `//...` a few that share them out, since each target imports torch anew."""
+    for target, file in files.items():
+        pytest_test(name = target, srcs = [file], tags = ["manual"], **settings)
+    for group in range(groups):
+        srcs = [file for place, file in enumerate(files.values()) if place % groups == group]
+        pytest_test(name = "%s_%d" % (name, group), srcs = srcs, **settings)
 
 def backend(name):
     """A backend's library, and its tests in the environment of its own lock file."""

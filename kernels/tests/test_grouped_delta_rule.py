@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from judging import assert_passes, small_case
+from judging import small_case
 
 from popcorn import KERNELS, ArgumentError
 from popcorn.declare.samples import draw
@@ -31,10 +31,6 @@ def test_value_heads_must_be_a_multiple(heads):
     q = torch.ones(2, 5, heads, 4)
     with pytest.raises(ArgumentError, match="'v': expected a multiple of the heads of q and k"):
         OP(**draw(OP.spec, CASE, CPU) | {"q": q, "k": q})
-
-
-def test_the_plain_torch_chunks_take_both():
-    assert_passes(NAME, "popcorn", CASE, CPU)
 
 
 def released(q, k, v, g, beta, softmax_scale, initial_state, output_final_state, cu_seqlens):

@@ -240,7 +240,7 @@ def test_the_gate_is_recomputed_under_autocast(weights, autocast, monkeypatch):
     ("kind", "backend", "compiler"),
     [
         ("llama", None, "aot_eager"),
-        ("gemma3_text", None, "aot_eager"),
+        pytest.param("gemma3_text", None, "aot_eager", marks=pytest.mark.slow),
         pytest.param("phi3", "popcorn", "inductor", marks=pytest.mark.slow),
     ],
 )

@@ -113,7 +113,9 @@ def test_each_kind_of_fault_is_one_record_and_the_rest_go_on(start):
     assert "Segmentation fault" in output
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGINT, 130), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)]
+)
 def test_a_stopped_fill_keeps_its_records_leaves_no_worker_and_resumes(start, tmp_path, number, code):
     fill, marker = ("fill", "double", "--backend", "stalls", "--limit", 2), tmp_path / "stalled"
     process = start(*fill, STALL=str(marker))

@@ -32,6 +32,8 @@ SCALAR = {
 
 def compiled_for(jobs, cache):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    # Under Bazel, a script's own folder is not on the path.
+    env.pop("PYTHONSAFEPATH", None)
     command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), *jobs]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode in (0, 3), result.stderr

@@ -34,6 +34,11 @@ def test_two_chunks_of_grouped_heads_with_the_norm_and_states(triton_device):
     assert_passes(NAME, TRITON, case_with({}, normalize_qk=True, **STATES), triton_device)
 
 
+def test_the_plain_torch_chunks_take_grouped_heads_and_the_norm():
+    dims = {"batch": 2, "seq": 5, "heads": 2, "value_heads": 6, "key_dim": 4, "value_dim": 3}
+    assert_passes(NAME, "popcorn", case_with(dims, "float32", normalize_qk=True, **STATES), torch.device("cpu"))
+
+
 def test_odd_widths_in_float16_with_values_in_two_tiles(triton_device):
     dims = {"batch": 2, "seq": 5, "value_heads": 1, "key_dim": 17, "value_dim": 67}
     assert_passes(NAME, TRITON, case_with(dims, "float16", softmax_scale=0.3), triton_device)

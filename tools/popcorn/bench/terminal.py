@@ -14,7 +14,7 @@ from rich.text import Text
 from popcorn.declare.messages import shortened
 from popcorn.errors import PopcornError
 
-_PIPED_WIDTH = 200
+_PIPED_WIDTH = 240
 _WIDEST_LINE = 120
 
 

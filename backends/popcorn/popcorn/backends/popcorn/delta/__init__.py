@@ -17,8 +17,9 @@ they are given, and no normalised copy is made.
 from popcorn.backends.popcorn.releases import triton_from
 from popcorn.declare.manifest import Adapter, Limit, at_most, same_dtype
 
+IN_HALF = Limit("needs float16 or bfloat16", lambda case: case.dtypes["q"] != "float32")
 _LIMITS = (
-    Limit("needs float16 or bfloat16", lambda case: case.dtypes["q"] != "float32"),
+    IN_HALF,
     same_dtype("q", "k", "v"),
     at_most("key_dim", 256),
     triton_from("3.4"),
