@@ -92,7 +92,17 @@ def calls_in(path):
     """The keywords of each call in a Bazel file, by function. Starlark is a subset of Python."""
     functions = defaultdict(mock.MagicMock)
     functions["use_repo_rule"].return_value = functions["venv"]
-    names = ("module", "bazel_dep", "use_repo_rule", "load", "glob", "py_library", "pytest_test", "backend")
+    names = (
+        "module",
+        "bazel_dep",
+        "use_repo_rule",
+        "load",
+        "glob",
+        "py_library",
+        "pytest_test",
+        "pytest_files",
+        "backend",
+    )
     runpy.run_path(path, {name: functions[name] for name in names})
     return {name: [call.kwargs for call in function.call_args_list] for name, function in functions.items()}
 
