@@ -95,24 +95,26 @@ gc.collect()
 collected = time.perf_counter()
 from popcorn.kernels import rms_norm
 imported = time.perf_counter()
+from popcorn.call import first_use
 from popcorn.implementations import backends
 from popcorn.selection import candidates, ranker
 from popcorn.evidence.environment import Environment
 
 # Rank as a Hopper GPU with every library would, which reads and fingerprints the most.
 hopper = Environment("NVIDIA H200", "NVIDIA H200", "sm_90", "", "")
-ranker.environment_of = candidates.environment_of = lambda device: hopper
+first_use.environment_of = ranker.environment_of = candidates.environment_of = lambda device: hopper
 backends.install_refusal = backends.device_refusal = lambda *args: None
 x = torch.empty(8, 4096, dtype=torch.bfloat16)
 weight, before = x[0], time.perf_counter()
-assert rms_norm.explain(x, weight).backend == "popcorn"
+explained = rms_norm.explain(x, weight)
+assert (explained.nominee or explained.backend) == "popcorn"
 print(torch_done - started, imported - collected, time.perf_counter() - before)
 """
 
 
 def start_up():
     """Medians of torch's import, Popcorn's, and the first choice, each in a new process, from bytecode as installed."""
-    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "POPCORN_CHECK_ON_FIRST_USE": "1"}
     command = [sys.executable, "-c", START_UP]
     runs = [subprocess.run(command, capture_output=True, check=True, env=env) for _ in range(10)][1:]
     return [statistics.median(column) for column in zip(*(map(float, run.stdout.split()) for run in runs), strict=True)]
