@@ -64,7 +64,7 @@ class Chooser:
             except AwaitsCheck as error:
                 first_use.before(Call(self._op, case, device, criteria, error.backend))
             return [self._frozen(case, device, criteria)]
-        if not measuring.active:
+        if first_use.serves(device) and not measuring.active:
             first_use.before(Call(self._op, case, device, criteria))
         order, is_new = self.ranker.order(case, device, criteria)
         if is_new:

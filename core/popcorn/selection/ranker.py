@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -31,12 +31,14 @@ class Doubt(NamedTuple):
     message: str
 
 
-class _Ranking(NamedTuple):
+@dataclass(slots=True)
+class _Ranking:
     """`best` has the candidates that are in, and `hoped` also those that lack only a check here."""
 
     assessed: list[Candidate]
     best: list[Candidate]
     hoped: list[Candidate]
+    is_met: bool = False
 
 
 class Ranker:
@@ -50,14 +52,14 @@ class Ranker:
 
     def forget(self) -> None:
         self._rankings: dict[Any, _Ranking] = {}
-        self._met: set[Any] = set()
         self._measured: dict[torch.device, set[tuple[int, ...]]] = {}
 
     def order(self, case: Case, device: torch.device, criteria: Criteria) -> tuple[list[Implementation], bool]:
         """What to try, best first, ending with the reference; and whether this ranking is a new one."""
-        (assessed, best, _), is_new = self._assessed(case, device, criteria)
+        ranking, is_new = self._assessed(case, device, criteria)
+        best = ranking.best
         if any(each.impl.limits and each.impl.objections(case) for each in best):
-            best = ranked(self._with_limits(assessed, case, device), criteria)
+            best = ranked(self._with_limits(ranking.assessed, case, device), criteria)
         order = []
         for each in best:
             order.append(each.impl)
@@ -67,9 +69,9 @@ class Ranker:
 
     def nominees(self, case: Case, device: torch.device, criteria: Criteria) -> list[Implementation]:
         """What lacks only a check here, and by its timings would beat all that may run now. The best comes first."""
-        (assessed, _, hoped), _ = self._assessed(case, device, criteria, quietly=True)
-        out = {each.impl for each in assessed if each.objection}
-        takers = (each.impl for each in hoped if not each.impl.objections(case))
+        ranking, _ = self._assessed(case, device, criteria, quietly=True)
+        out = {each.impl for each in ranking.assessed if each.objection}
+        takers = (each.impl for each in ranking.hoped if not each.impl.objections(case))
         return list(itertools.takewhile(out.__contains__, takers))
 
     def doubt(self, case: Case, device: torch.device, criteria: Criteria) -> Doubt | None:
@@ -125,16 +127,15 @@ class Ranker:
         self, case: Case, device: torch.device, criteria: Criteria, quietly: bool = False
     ) -> tuple[_Ranking, bool]:
         """Also whether a real call meets this ranking for the first time. One that asks `quietly` is no real call."""
-        spec, rankings, met = self._definition.spec, self._rankings, self._met
+        spec, rankings = self._definition.spec, self._rankings
         stand_in = self._stand_in(case, device)
         key = (spec.kind(case), device, criteria, *stand_in.values())
         if (known := rankings.get(key)) is None:
             if len(rankings) >= MOST_RANKINGS:
                 rankings.clear()
-                met.clear()
             known = rankings[key] = self._ranking(Position(spec, case._replace(dims=stand_in)), device, criteria)
-        if is_new := not (quietly or key in met):
-            met.add(key)
+        if is_new := not (quietly or known.is_met):
+            known.is_met = True
             if len(self.seen) < MOST_RANKINGS:
                 self.seen.setdefault(key, (case, device, criteria))
         return known, is_new
