@@ -75,8 +75,13 @@ class Widths(NamedTuple):
         return str(self.dtype).removeprefix("torch.")
 
 
+def config_of(model: Any) -> Any:
+    """The outermost transformers config in it, or None."""
+    return next((each.config for each in model.modules() if hasattr(vars(each).get("config"), "model_type")), None)
+
+
 def text_config(model: Any) -> Any:
-    config = next((each.config for each in model.modules() if hasattr(vars(each).get("config"), "model_type")), None)
+    config = config_of(model)
     return config and config.get_text_config(decoder=True)
 
 

@@ -27,7 +27,7 @@ from popcorn.hf import (
     trainers,
 )
 from popcorn.hf.layers import DENSE, FEATURES, FLAT, LAYOUTS, attentions_in, layers_of
-from popcorn.hf.outlook import Widths
+from popcorn.hf.outlook import Widths, config_of
 from popcorn.hf.probe import probing
 from popcorn.hf.rebind import rebinding_obstacle
 from popcorn.hf.replica import is_linear, note_flattened, shapes_of, unwrapped
@@ -152,9 +152,7 @@ def _require_supported(model: Any) -> None:
 
 
 def _family(model: Any) -> str:
-    config = next(
-        (vars(each)["config"] for each in model.modules() if hasattr(vars(each).get("config"), "model_type")), None
-    )
+    config = config_of(model)
     return type(config).__name__.removesuffix("Config").removesuffix("Text") if config else type(model).__name__
 
 
