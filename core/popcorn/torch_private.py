@@ -71,6 +71,31 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
+def watch_for_writes(tensor: Tensor) -> bool:
+    """Marks its memory as copy-on-write, if torch can. With no other owner, a write clears the mark and copies nothing.
+
+    That shows what `write_count` misses: fused optimisers, `.data`, and whoever asks for the address.
+    """
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_unwritten(tensor: Tensor) -> bool:
+    """Since `watch_for_writes`."""
+    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
+
+
+def scaled_product(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    """Of float8s: `a` by rows, `b` by columns, with a dense column and a dense row of float32 scales.
+
+    16 must divide both sizes of `b`. Fast accumulation is off: it keeps about 14 bits, and long sums shrink.
+    """
+    torch._scaled_mm(a, b, a_scales, b_scales, bias, out_dtype=out.dtype, use_fast_accum=False, out=out)
+
+
 def example_of(number: Any) -> Any:
     """The value that a symbol has in the call that is being traced. None if it depends on data."""
     return number if isinstance(number, int) else number.node.hint

@@ -39,6 +39,8 @@ def declare(
     likely_mistake: Callable[[Arguments], str | None] | None = None,
     added_dims: Mapping[str, str] | None = None,
     without_added: Callable[..., tuple[Any, ...]] | None = None,
+    emulates: bool = False,
+    flaw_in: Callable[[Any], str | None] | None = None,
 ) -> OpSpec:
     name = name or reference.__name__
     if not (name.isidentifier() and name.isascii()):
@@ -108,6 +110,8 @@ def declare(
         likely_mistake=likely_mistake,
         added_dims=added_dims,
         without_added=without_added,
+        emulates=emulates,
+        flaw_in=flaw_in,
         optional_returns=tuple(at for at, members in enumerate(results) if type(None) in members),
     )
     return replace(spec, tensors=tuple(_with_domain(spec, param) for param in tensors))

@@ -56,6 +56,7 @@ class Adapter(NamedTuple):
 
     A `plain_torch` adapter needs neither the backend's library nor its devices, and has no `Split`.
     With `needs_device` it calls an operator that torch has only on those devices.
+    `min_capability` is for one that needs a later GPU than the rest of its backend.
     """
 
     op: str
@@ -64,6 +65,7 @@ class Adapter(NamedTuple):
     variant: str | None = None
     plain_torch: bool = False
     needs_device: bool = False
+    min_capability: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True)

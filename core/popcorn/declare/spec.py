@@ -114,6 +114,8 @@ class OpSpec:
     `added_dims` maps each dim that came in a later release to the one that it had to equal, which is its default.
     `without_added` takes a call's arguments, and returns those of an equal call that uses neither of these additions.
     `likely_mistake` looks at a call's shapes and options, and returns a warning if it is legal but probably not meant.
+    `emulates` marks a reference that only stands in for a kernel, so that one that has passed runs even if untimed.
+    `flaw_in` looks at each result and gradient of an implementation, and says what is wrong beyond its values.
     """
 
     name: str
@@ -140,6 +142,8 @@ class OpSpec:
     likely_mistake: Callable[[Arguments], str | None] | None = None
     added_dims: Mapping[str, str] = field(default_factory=dict)
     without_added: Callable[..., tuple[Any, ...]] | None = None
+    emulates: bool = False
+    flaw_in: Callable[[Any], str | None] | None = None
     positional: tuple[str, ...] = field(init=False)
     keyword_only: tuple[str, ...] = field(init=False)
     # Boundaries that may be int32 or int64. The judge tries both, so one pass covers both.

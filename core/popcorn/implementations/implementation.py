@@ -245,7 +245,9 @@ def offered(spec: OpSpec, built_in: bool) -> list[Implementation]:
             if adapter.op == spec.name and (built_in or manifest.name in backends.plug_ins()):
                 name = f"{manifest.name}:{adapter.variant}" if adapter.variant else manifest.name
                 kind = (TorchOperator if adapter.needs_device else PlainTorch) if adapter.plain_torch else Adapted
-                found.append(kind(manifest, name, adapter.entry, adapter.limits, spec))
+                later = adapter.min_capability > manifest.min_capability
+                own = replace(manifest, min_capability=adapter.min_capability) if later else manifest
+                found.append(kind(own, name, adapter.entry, adapter.limits, spec))
         if manifest.any_op and spec.empty_results is None:
             found.append(Adapted(manifest, manifest.name, manifest.any_op, (), spec))
     return found

@@ -18,7 +18,7 @@ from popcorn.measure.memo import Memo
 from popcorn.measure.oracle import Oracle
 from popcorn.measure.probe import Probe
 from popcorn.measure.run import Guarded, Run, same_bits
-from popcorn.measure.trial import Breach, Mismatch, Trial, Unjudgeable, neutral_modes
+from popcorn.measure.trial import Breach, Mismatch, Trial, Unjudgeable, neutral_modes, output_name
 
 # Hazards of a larger case are tried on its first rows.
 HAZARD_ELEMENTS = 2**22
@@ -180,6 +180,10 @@ class _Hearing:
     ) -> None:
         try:
             oracle.compare(outputs, gradients, upstream)
+            named = {output_name(at, len(outputs)): output for at, output in enumerate(outputs)} | gradients
+            for name, tensor in named.items():
+                if self.spec.flaw_in and tensor is not None and (flaw := self.spec.flaw_in(tensor)):
+                    raise Mismatch(f"{name} {flaw}")
         finally:
             for found in oracle.deviations:
                 known = self.closest.get(found.tensor)

@@ -173,6 +173,8 @@ def _timings(call: Position, evidence: Evidence, place: Environment) -> tuple[li
 
 def _priced(candidate: Candidate, evidence: Evidence, call: Position, place: Environment) -> Candidate:
     timings, timed_on = _timings(call, evidence, place)
+    if not timings and evidence.spec.emulates and not candidate.impl.compiles_reference:
+        return replace(candidate, cost=0.0)
     if not timings:
         return replace(candidate, objection="passed, but is not timed near this size", unmeasured=True)
     baseline = evidence.baseline.on(timed_on)

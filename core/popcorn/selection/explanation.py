@@ -38,6 +38,8 @@ class Explanation:
         relative = f"{candidate.cost:.2f}x the reference's cost"
         if candidate.impl.name == REFERENCE and candidate.cost == 1.0:
             relative = "the reference"
+        elif candidate.cost == 0:
+            relative = "not timed, but the reference only emulates it"
         if candidate.memory != 1.0:
             relative += f", {candidate.memory:.2f}x its memory"
         if candidate.objection:

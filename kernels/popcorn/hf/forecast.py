@@ -15,7 +15,7 @@ from popcorn import KERNELS, ArgumentError
 from popcorn.call.first_use import Call, first_use
 from popcorn.declare.binding import autocast_on, bind, name_arguments
 from popcorn.declare.case import Case, dtype_named
-from popcorn.hf import lora
+from popcorn.hf import float8, lora
 from popcorn.hf.outlook import LEAN, Widths, text_config
 from popcorn.hf.report import PatchReport
 
@@ -37,10 +37,16 @@ def _calls(report: PatchReport, model: Any, first: Call) -> Iterator[Call]:
         return
     tokens, autocast = KERNELS[first.op].spec.tokens(first.case.dims), autocast_on(first.device)
     projected = dtype_named(autocast) if autocast else widths.dtype
-    calls = [each for each in _layers(model, widths, tokens, projected) if each[0] in report.replaced]
+    # Adding a branch of another dtype widens the residual stream.
+    stream = _blank(projected if projected == widths.dtype else torch.float32, tokens, widths.hidden)
+    calls = [each for each in _layers(model, widths, stream, projected) if each[0] in report.replaced]
     gate = "geglu" if "geglu" in report.replaced else "swiglu"
     for module in model.modules():
         calls += lora.foreseen(module, lambda width: _blank(projected, tokens, width), gate)
+        calls += float8.foreseen(module, stream, projected) if "float8" in report.replaced else ()
+    if "float8" in report.replaced:
+        branch, weight = _blank(projected, tokens, widths.hidden), _blank(widths.dtype, widths.hidden)
+        calls += [("float8_norm", (stream, None, weight)), ("float8_norm", (branch, stream, weight))]
     names = {op for op, _ in calls}
     # These are only the way out of the fused ops that hold them.
     spares = {"rope": "norm_rope", gate: "lora_mlp"}
@@ -65,10 +71,8 @@ def _case(op: str, arguments: Arguments, grad: bool, autocast: str | None) -> Ca
     return None if 0 in case.dims.values() else case
 
 
-def _layers(model: Any, widths: Widths, tokens: int, projected: torch.dtype) -> Iterator[tuple[str, Arguments]]:
-    weights, hidden, width = widths.dtype, widths.hidden, widths.head_dim
-    # Adding a branch of another dtype widens the residual stream.
-    stream = _blank(weights if projected == weights else torch.float32, tokens, hidden)
+def _layers(model: Any, widths: Widths, stream: Tensor, projected: torch.dtype) -> Iterator[tuple[str, Arguments]]:
+    tokens, weights, hidden, width = len(stream), widths.dtype, widths.hidden, widths.head_dim
     branch, gate = _blank(projected, tokens, hidden), _blank(projected, tokens, widths.intermediate)
     yield "rms_norm", (stream, _blank(weights, hidden))
     yield "add_rms_norm", (branch, stream, _blank(weights, hidden))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from popcorn.hf.float8 import is_float8, is_learning
 from popcorn.hf.swap import is_plain
 from popcorn.hf.wrappers import home
 
@@ -16,7 +17,10 @@ _NOT_CALLED = "it or a layer within has hooks, a wrapper, or sharded or quantise
 
 
 class Adapted(NamedTuple):
-    """`x @ weight.T + bias + scale * dropout(x) @ a.T @ b.T`, where `dropout` is the share that is dropped."""
+    """`x @ weight.T + bias + scale * dropout(x) @ a.T @ b.T`, where `dropout` is the share that is dropped.
+
+    `float8` is the base layer, if that is to compute its own part in float8.
+    """
 
     weight: Tensor
     a: Tensor
@@ -24,6 +28,7 @@ class Adapted(NamedTuple):
     scale: float
     bias: Tensor | None
     dropout: float
+    float8: nn.Module | None = None
 
 
 @functools.cache
@@ -32,7 +37,7 @@ def _is_pefts_linear(kind: Any, forward: Any) -> bool:
 
 
 def _parameters(linear: Any, unwatched: Callable[[Any], bool]) -> tuple[Tensor, Tensor | None] | None:
-    if type(linear) is not nn.Linear or not unwatched(linear):
+    if not (type(linear) is nn.Linear or is_float8(linear)) or not unwatched(linear):
         return None
     # Reading a parameter as an attribute is slow, but FSDP1 may keep it as one.
     own = linear._parameters
@@ -53,7 +58,8 @@ def read(layer: Any, unwatched: Callable[[Any], bool] = is_plain) -> Adapted | s
         return "its adapters are disabled or merged"
     if not layer.cast_input_dtype_enabled:
         return "its input cast is disabled"
-    found, firsts = [], inner["lora_A"]._modules
+    found, firsts, own = [], inner["lora_A"]._modules, inner["base_layer"]
+    float8 = own if type(own) is not nn.Linear and is_learning(own) else None
     for name in layer.active_adapters:
         if name not in firsts:
             continue
@@ -66,7 +72,7 @@ def read(layer: Any, unwatched: Callable[[Any], bool] = is_plain) -> Adapted | s
         if a[1] is not None or b[1] is not None or type(scale) not in (float, int):
             return "its adapter has a bias, or a scale that is no plain number"
         share = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
-        found.append(Adapted(base[0], a[0], b[0], scale, base[1], share))
+        found.append(Adapted(base[0], a[0], b[0], scale, base[1], share, float8))
     return found[0] if len(found) == 1 else _joined(found)
 
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from popcorn.call.op import Op
+from popcorn.hf.float8 import is_learning
 from popcorn.hf.layers import layers_of
 from popcorn.hf.relay import RELAY, Relay
 from popcorn.hf.swap import Forward, all_modules_have_hooks, by_name, is_plain, own_recipe
-from popcorn.kernels import add_rms_norm, layer_norm, rms_norm, rms_norm_gated, swiglu
+from popcorn.kernels import add_rms_norm, float8_norm, layer_norm, rms_norm, rms_norm_gated, swiglu
 
 MIXER, WEIGHTS, _LOCAL = "linear_attn", "output_attentions", "position_embeddings_local"
 
@@ -31,7 +32,7 @@ class NormForm(NamedTuple):
     """`eps`, `weight` and `bias` name attributes, though `eps` may be the number itself. Pickles name this class.
 
     If it `promotes`, its result is as wide as its weight. `gate` is the activation of a gate after the norm, or
-    "before" for SiLU's before it. A row is normalised in `groups` parts.
+    "before" for SiLU's before it. A row is normalised in `groups` parts. With `float8`, layers in float8 read it.
     """
 
     eps: str | float
@@ -42,6 +43,7 @@ class NormForm(NamedTuple):
     bias: str | None = None
     gate: str = ""
     groups: int = 1
+    float8: bool = False
 
     @property
     def op(self) -> str:
@@ -49,7 +51,7 @@ class NormForm(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        return self[3:] == NormForm(self.eps)[3:]
+        return self[3:8] == NormForm(self.eps)[3:8]
 
 
 def _released_form(gemma: bool) -> NormForm:
@@ -63,8 +65,17 @@ def _eps(norm: Any, form: NormForm, x: Tensor) -> float:
     return torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
 
 
+def _for_float8(norm: Any, form: NormForm, x: Tensor, residual: Tensor | None) -> Any:
+    """The norm and the sum, from the kernel that also rounds for those layers. None where that does not run."""
+    if not (form.float8 and is_learning(norm)) or torch.compiler.is_compiling():
+        return None
+    return float8_norm.lean(x, residual, norm.weight, _eps(norm, form, x), form.offset, otherwise=lambda *_: None)
+
+
 def _normalised(norm: Any, form: NormForm, x: Tensor, gate: Tensor | None = None) -> Tensor:
     weight: Any = form.weight and getattr(norm, form.weight)
+    if fused := _for_float8(norm, form, x, None):
+        return _promoted(fused[0], weight) if form.promotes else fused[0]
     bias: Any = form.bias and getattr(norm, form.bias)
     scale = 1.0 + weight.float() if form.offset else weight
     if form.gate == "before" and gate is not None:
@@ -154,7 +165,8 @@ def layer_forward(
 
     def add_and_norm(branch: Tensor, residual: Tensor, norm: Any, form: NormForm) -> Any:
         weight, eps = norm.weight, _eps(norm, form, residual)
-        normed, residual = _at_any_length(add_rms_norm, branch, residual, weight, eps, form.offset)
+        fused = _for_float8(norm, form, branch, residual)
+        normed, residual = fused or _at_any_length(add_rms_norm, branch, residual, weight, eps, form.offset)
         return _promoted(normed, weight) if form.promotes else normed, residual
 
     def mixed(self: Any, normed: Tensor, passed: dict[str, Any]) -> Any:

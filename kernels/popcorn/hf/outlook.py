@@ -11,7 +11,9 @@ from popcorn.declare.plan import dims_for, usual_case
 from popcorn.evidence.environment import default_device, environment_of
 
 TOKENS = 8192
+_FLOAT8 = ("float8_linear", "float8_qkv", "float8_mlp", "float8_norm")
 LEAN = (
+    *_FLOAT8,
     "experts",
     "causal_conv1d",
     "gated_delta_rule",
@@ -27,6 +29,7 @@ LEAN = (
     "linear_logprobs",
 )
 _LORA = ("lora_qkv", "lora_mlp", "lora_linear")
+_OPS = {"lora": _LORA, "float8": _FLOAT8}
 
 
 class Widths(NamedTuple):
@@ -91,7 +94,7 @@ def _size(config: Any, name: str) -> int:
 
 
 def choices(widths: Widths, switches: Iterable[str]) -> dict[str, Explanation]:
-    names = [op for switch in switches for op in (_LORA if switch == "lora" else (switch,)) if op in KERNELS]
+    names = [op for switch in switches for op in _OPS.get(switch, (switch,)) if op in KERNELS]
     return {name: _choice(name, widths) for name in names}
 
 
@@ -100,7 +103,8 @@ def _choice(name: str, widths: Widths) -> Explanation:
     known |= {"normalized_shape": widths.hidden, "hidden": widths.intermediate if "glu" in name else widths.hidden}
     fixed = {dim: known.get(dim) or size for dim, size in op.spec.sizes.models[0].items()}
     changes = {"causal": True} if name.startswith("attn") else {}
-    case = usual_case(op.spec, dims_for(op.spec, TOKENS, fixed), widths.dtype_name, True, changes)
+    dtype = "bfloat16" if name in _FLOAT8 else widths.dtype_name
+    case = usual_case(op.spec, dims_for(op.spec, TOKENS, fixed), dtype, True, changes)
     if name in _LORA:
         adapters = (each for each in case.dtypes if each.rpartition("_")[2] in ("a", "b"))
         case = case._replace(dtypes=case.dtypes | dict.fromkeys(adapters, "float32"))

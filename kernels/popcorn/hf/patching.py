@@ -13,6 +13,7 @@ from popcorn import ArgumentError
 from popcorn.hf import (
     attention,
     experts,
+    float8_conversion,
     forecast,
     head,
     lora,
@@ -69,6 +70,7 @@ def patch(
     rms_norm_gated: bool = True,
     experts: bool = True,
     mixers: bool = True,
+    float8: bool = False,
 ) -> PatchReport:
     """Changes this instance, in place. Each switch is named after its op; `add_rms_norm` follows `rms_norm` by default.
 
@@ -79,6 +81,7 @@ def patch(
     calls that need no mask.
     `mixers` dispatches the convolutions and recurrences of hybrid models.
     `lora` fuses PEFT's adapters into their projections, whether they are added before or after.
+    `float8` trains with the products of the attentions' and the MLPs' linear layers in float8.
     Given a trainer, it patches its model and its reference model; `linear_logprobs` then serves TRL's losses.
     """
     switches = {
@@ -101,6 +104,7 @@ def patch(
         "rms_norm_gated": rms_norm_gated,
         "experts": experts,
         "mixers": mixers,
+        "float8": float8,
     }
     for name, value in switches.items():
         if not isinstance(value, bool):
@@ -111,6 +115,8 @@ def patch(
     if trainers.is_trainer(model):
         return trainers.patch_trainer(model, options)
     _require_supported(model)
+    if float8:
+        float8_conversion.require_device(model)
     unpatch(model)
     patcher = _Patcher(model, switches, recompute)
     with probing(), remembering():
@@ -121,6 +127,8 @@ def patch(
             "recognises, so nothing was changed; the layers in popcorn.nn can be put in by hand"
         )
     patcher.apply()
+    if float8:
+        float8_conversion.convert(model, patcher.report)
     trainers.remember(model, options, patcher.report)
     forecast.announce(model, patcher.report)
     return patcher.report
@@ -136,6 +144,7 @@ def unpatch(model: Any) -> None:
         forecast.withdraw(module)
         if swap.is_swapped(module):
             trainers.forget(module)
+            float8_conversion.release(module)
             swap.restore(module)
 
 

@@ -44,8 +44,7 @@ def _subclass(base: Any, stock: Any, maker: Maker, variant: tuple[Any, ...]) -> 
     del functools.update_wrapper(forward, stock.forward, updated=()).__wrapped__
     vars(forward)["__signature__"] = inspect.signature(stock.forward)
     members = {"forward": forward, "_popcorn_base": base, "__module__": base.__module__, "__doc__": base.__doc__}
-    members |= getattr(patched, "other_methods", {})
-    members["_popcorn_recipe"] = (maker, *variant)
+    members |= {"_popcorn_recipe": (maker, *variant), **getattr(patched, "other_methods", {})}
     if base.__reduce_ex__ is object.__reduce_ex__:
         members["__reduce_ex__"] = reduce
     kind = type(base.__name__, (base,), members)

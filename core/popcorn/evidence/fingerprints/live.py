@@ -33,8 +33,8 @@ def declaration(spec: OpSpec) -> tuple[Any, ...]:
     options = [(option.name, option.role, option.integer) for option in spec.options]
     shapes = (*map(_axes, spec.returns), spec.optional_returns, spec.rows, spec.lengths, spec.widths, spec.sized_by)
     judged = (*spec.hard_values.values(), spec.follows_autocast, spec.slack and spec.slack[0])
-    rewriting = (spec.without_added,) if spec.without_added else ()
-    return spec.reference, spec.empty_results, tuple(tensors), tuple(options), shapes, judged, *rewriting
+    declared = [function for function in (spec.without_added, spec.flaw_in) if function]
+    return spec.reference, spec.empty_results, tuple(tensors), tuple(options), shapes, judged, *declared
 
 
 def _axes(pattern: Any) -> str:

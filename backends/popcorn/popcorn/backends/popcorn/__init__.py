@@ -1,6 +1,6 @@
 """Popcorn's own Triton kernels, its recurrences in plain torch, and packed attention through torch's own kernel."""
 
-from popcorn.backends.popcorn import chunked, delta, lora, routed, state_space
+from popcorn.backends.popcorn import chunked, delta, float8, lora, routed, state_space
 from popcorn.backends.popcorn.releases import TUPLES
 from popcorn.declare.manifest import USUAL_FLOATS, Adapter, Caution, Manifest, absent, at_most, multiple_of, option_is
 from popcorn.evidence.environment import TRITON_DISTRIBUTIONS
@@ -45,6 +45,7 @@ MANIFEST = Manifest(
         Adapter("norm_rope", "norm_rotary:norm_rope", (at_most("head_dim", 1024), TUPLES), variant="triton"),
         *chunked.ADAPTERS,
         *delta.ADAPTERS,
+        *float8.ADAPTERS,
         *lora.ADAPTERS,
         *routed.ADAPTERS,
         *state_space.ADAPTERS,
