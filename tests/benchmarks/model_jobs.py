@@ -9,6 +9,7 @@ import tempfile
 import time
 import traceback
 from multiprocessing.connection import wait
+from unittest import mock
 
 import torch
 from model_training import release_memory, train, warm_up
@@ -109,6 +110,15 @@ def measure(connection, workload, variant_name, profiles, device, library_folder
     release_memory()
 
 
+def _start(start_method, job):
+    _, variant_name, _, _, library_folder, _ = job
+    if not VARIANTS[variant_name].starts_fresh:
+        return Child(start_method, measure, *job)
+    # A spawned child is given its parent's path.
+    with mock.patch.object(sys, "path", [str(library_folder), *sys.path]):
+        return Child("spawn", measure, *job)
+
+
 def in_turns(start_method, jobs, at_once, timeout):
     """Yields the result of each job, which is the arguments of `measure`, in order."""
     # Otherwise each child's first collection would copy the parent's whole heap.
@@ -117,7 +127,7 @@ def in_turns(start_method, jobs, at_once, timeout):
         with contextlib.ExitStack() as cleanup:
             children = []
             for job in jobs[first : first + at_once]:
-                children.append(Child(start_method, measure, *job))
+                children.append(_start(start_method, job))
                 cleanup.callback(children[-1].stop)
             for child in children:
                 child.wait(timeout)

@@ -10,8 +10,22 @@ import json
 import math
 from pathlib import Path
 
-NAMES = {"stock": "stock", "liger": "Liger", "by-hand": "by hand", "unsloth": "Unsloth", "popcorn": "Popcorn"}
-COLOURS = {"stock": "#c4c8cc", "liger": "#7d848b", "by-hand": "#4a78a8", "unsloth": "#4f9d7a", "popcorn": "#e8a317"}
+NAMES = {
+    "stock": "stock",
+    "liger": "Liger",
+    "liger-fla": "Liger + FLA",
+    "by-hand": "by hand",
+    "unsloth": "Unsloth",
+    "popcorn": "Popcorn",
+}
+COLOURS = {
+    "stock": "#c4c8cc",
+    "liger": "#7d848b",
+    "liger-fla": "#8a6fb0",
+    "by-hand": "#4a78a8",
+    "unsloth": "#4f9d7a",
+    "popcorn": "#e8a317",
+}
 # A loss may differ from stock's by a little, and by a share of how far stock's has moved: rounding grows with training.
 LOSS_SLACK = 0.01
 LOSS_SHARE = 0.02

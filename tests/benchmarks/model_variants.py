@@ -19,6 +19,8 @@ LOSS_CHUNKS_BY_HAND = 4
 class Stock:
     # The parts of a batch that are not sent to the device.
     on_host, autocasts = (), False
+    # Whether its libraries must come first on the path before anything is imported.
+    starts_fresh = False
 
     def __init__(self, workload, library_folder=None):
         self.workload = workload
@@ -64,6 +66,21 @@ class ByHand(Liger):
 
     def batches(self, workload):
         return [flattened(batch) if workload.flattens else batch for batch in batches(workload)]
+
+
+class LigerWithFla(Liger):
+    """transformers takes FLA's delta rule if it can import it. On Hopper that needs Triton 3.7.1 or later."""
+
+    starts_fresh = True
+
+    def __init__(self, workload, library_folder=None):
+        # Its search takes minutes, so it keeps Triton's usual cache.
+        os.environ.pop("TRITON_CACHE_DIR", None)
+        super().__init__(workload, library_folder)
+        import fla.ops.gated_delta_rule
+        import triton
+
+        self.notes = {"versions": {"fla": fla.__version__, "triton": triton.__version__}}
 
 
 class Unsloth(Stock):
@@ -124,7 +141,14 @@ class Popcorn(Stock):
         self.notes |= {"choices": dict(trace.choices), "fallbacks": dict(trace.fallbacks)}
 
 
-VARIANTS = {"stock": Stock, "liger": Liger, "by-hand": ByHand, "unsloth": Unsloth, "popcorn": Popcorn}
+VARIANTS = {
+    "stock": Stock,
+    "liger": Liger,
+    "liger-fla": LigerWithFla,
+    "by-hand": ByHand,
+    "unsloth": Unsloth,
+    "popcorn": Popcorn,
+}
 
 
 def hold_to_core_wheel():

@@ -158,7 +158,7 @@ WORKLOADS = {
     "window": Workload("Gemma 3 1B", GEMMA3_1B, 2, 4096),
     "moe": Workload("6 layers of Qwen3-30B-A3B", _layers(QWEN3_30B_A3B, 6), 2, 4096, peers=()),
     "sinks": Workload("4 layers of gpt-oss-20b", _layers(GPT_OSS_20B, 4), 1, 4096, peers=()),
-    "hybrid": Workload("8 layers of Qwen3.5, 2,048 wide", QWEN3_5, 2, 4096, passes=1, peers=()),
+    "hybrid": Workload("8 layers of Qwen3.5, 2,048 wide", QWEN3_5, 2, 4096, passes=2, peers=("liger-fla",)),
 }
 
 

@@ -57,10 +57,12 @@ def parse():
     parser.add_argument(
         "--unsloth", type=Path, help="a folder that holds Unsloth and what it needs; else it is left out"
     )
+    parser.add_argument("--fla", type=Path, help="a folder that holds Liger, FLA and its Triton; else it is left out")
     parser.add_argument("--tiny", action="store_true", help="toy shapes on the CPU, to try the script")
     args = parser.parse_args()
     args.variants = args.variants or (["stock", "popcorn"] if args.tiny else list(VARIANTS))
-    args.variants = [name for name in args.variants if name != "unsloth" or args.unsloth]
+    absent = [name for name, folder in (("unsloth", args.unsloth), ("liger-fla", args.fla)) if not folder]
+    args.variants = [name for name in args.variants if name not in absent]
     if args.out.is_dir():
         parser.error(f"--out must name a file, but {args.out} is a folder")
     if args.liger and not (args.liger / "liger_kernel").is_dir():
@@ -135,7 +137,7 @@ def main():
     order = [(name, *turn) for name, each in workloads.items() for turn in turns(each, args.variants, args.rounds)]
     at_once = args.at_once or max(1, min(os.cpu_count(), int(found.get("memory_gib", 40) // GIB_TO_WARM_UP)))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        folders = {"liger": args.liger, "by-hand": args.liger, "unsloth": args.unsloth}
+        folders = {"liger": args.liger, "liger-fla": args.fla, "by-hand": args.liger, "unsloth": args.unsloth}
         jobs = [(workloads[name], each, not turn, device, folders.get(each), caches) for name, each, turn in order]
         results = in_turns(start_method, jobs, at_once, args.timeout)
         for (name, variant, _), result in zip(order, results, strict=True):

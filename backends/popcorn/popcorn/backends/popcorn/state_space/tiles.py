@@ -29,6 +29,9 @@ class ScanTiles(NamedTuple):
     groups: Tile
 
 
+SCAN = ScanTiles(64, Tile(64, 1, 4, 3), Tile(64, 1, 4, 3), Tile(64, 1, 4, 2), Tile(64, 1, 4, 2))
+
+
 @functools.cache
 def float32_products(device: int) -> str:
     """NVIDIA's tensor cores reach float32's precision in three passes. AMD's multiply it as it is."""
@@ -39,6 +42,5 @@ def scan_tiles(head_block: int, state_block: int, bfloat16: bool) -> ScanTiles:
     if not bfloat16:
         # Products take float32 operands, which need twice the room.
         return ScanTiles(32, *[Tile(32, warps=8)] * 4)
-    warps = 4 if head_block <= 64 else 8
-    forward = Tile(64, stages=3) if state_block <= 128 else Tile(32, stages=2)
-    return ScanTiles(64, forward, Tile(64, stages=3), Tile(64, warps=warps, stages=2), Tile(64, warps=4, stages=2))
+    forward = SCAN.forward if state_block <= 128 else Tile(32, stages=2)
+    return SCAN._replace(forward=forward, heads=SCAN.heads if head_block <= 64 else Tile(64, warps=8, stages=2))
