@@ -99,7 +99,8 @@ def _laid_out(tensor: Tensor, order: Sequence[int], taken: set[int]) -> Tensor:
     if not dense or tensor.storage_offset() or tensor.untyped_storage().data_ptr() in taken:
         tensor = _empty(tensor.shape, order, tensor.dtype, tensor.device).copy_(tensor)
     taken.add(tensor.untyped_storage().data_ptr())
-    return tensor
+    # Compiled code reuses memory unseen, so nothing that a kernel has attached to its result may go with it.
+    return tensor.detach()
 
 
 def _empty(shape: Sequence[Any], order: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from popcorn import PopcornError
 from popcorn.call.op import Op
-from popcorn.hf.stand_in import QKV, biased, computed_together, may_stand_in, stand_in
+from popcorn.hf.stand_in import may_stand_in, stand_in, together
 from popcorn.hf.swap import Forward, Maker, all_modules_have_hooks, is_plain, own_recipe, recipe
 from popcorn.kernels import _float8_copies, float8_linear, float8_mlp, float8_qkv
 from popcorn.kernels._precision import common_dtype
 
+QKV = ("q_proj", "k_proj", "v_proj")
 _PLAIN_TENSORS = (nn.Parameter, Tensor)
 _LEAST_CAPABILITY = (8, 9)
 
@@ -91,9 +92,10 @@ def around_attention(stock: Any, maker: Maker, *variant: Any) -> Forward:
         if (linears := _fusable(self, QKV)) and may_stand_in(self, ALL_ATTENTION_FUNCTIONS):
 
             def project(x: Tensor) -> list[Tensor]:
-                return [biased(y, each.bias) for y, each in zip(_run(float8_qkv, x, linears), linears, strict=True)]
+                pairs = zip(_run(float8_qkv, x, linears), linears, strict=True)
+                return [y if each.bias is None else y + each.bias.to(y.dtype) for y, each in pairs]
 
-            self = stand_in(self, computed_together(QKV, project))
+            self = stand_in(self, together(QKV, project))
         return inner(self, *args, **kwargs)
 
     return _in_place_of(forward, QKV, maker, *variant)

@@ -10,7 +10,6 @@ from popcorn.hf.outlook import Widths
 from popcorn.hf.replica import is_linear, unwrapped
 from popcorn.hf.report import PatchReport
 from popcorn.hf.rules.base import keeps_state
-from popcorn.hf.stand_in import QKV
 from popcorn.kernels import _float8_copies
 
 # The report names every attention and every MLP under these, whether it replaced them or not.
@@ -66,13 +65,19 @@ def _swap_again(module: nn.Module, maker: swap.Maker, *variant: Any) -> None:
     swap.swap(module, swap.stock_class(module), maker, *variant)
 
 
+def _shares_input(module: nn.Module) -> bool:
+    """Whether its q, k and v have one width of input, and a stand-in may run its forward."""
+    stock = swap.stock_class(module)
+    widths = {getattr(module._modules.get(name), "in_features", name) for name in float8.QKV}
+    return len(widths) == 1 and not (attention.interface_obstacle(stock) or keeps_state(stock.forward))
+
+
 def _fuse(module: nn.Module) -> None:
-    made, stock = swap.own_recipe(module), swap.stock_class(module)
+    made = swap.own_recipe(module)
     if made[:1] == (mlp.mlp_forward,) and made[-1].up and not made[-1].limit:
         _swap_again(module, float8.around_mlp, tuple(made[-1][:3]), *made)
-    elif made[:1] == (attention.attention_forward,) and not (attention.interface_obstacle(stock) or keeps_state(stock.forward)):
-        if len({getattr(module._modules.get(name), "in_features", name) for name in QKV}) == 1:
-            _swap_again(module, float8.around_attention, *made)
+    elif made[:1] == (attention.attention_forward,) and _shares_input(module):
+        _swap_again(module, float8.around_attention, *made)
 
 
 def _hand_over(layer: Any, converted: list[nn.Module]) -> None:

@@ -13,14 +13,15 @@ from torch.nn import Linear, Module
 
 from popcorn.call.recompute import Turn, current_region
 from popcorn.hf.lora_state import Adapted, read
-from popcorn.hf.stand_in import QKV, biased, computed_together, may_stand_in, stand_in
+from popcorn.hf.stand_in import may_stand_in, stand_in, together
 from popcorn.hf.swap import Forward, all_modules_have_hooks
 from popcorn.kernels import lora_linear, lora_mlp, lora_qkv
 from popcorn.nn.operand import operand_dtype
 from popcorn.torch_private import any_autocast, saving_hooks
 
+_QKV = ("q_proj", "k_proj", "v_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
-_PROJECTIONS = frozenset((*QKV, *_MLP, "o_proj", "qkv_proj", "gate_up_proj"))
+_PROJECTIONS = frozenset((*_QKV, *_MLP, "o_proj", "qkv_proj", "gate_up_proj"))
 
 
 def obstacles(module: Module) -> dict[str, str | None]:
@@ -33,7 +34,7 @@ def foreseen(module: Module, x: Callable[[int], Tensor], gate: str) -> Iterator[
     """The ops that its adapters would call now, with their arguments. `x` makes an input of a given width."""
     states = {name: read(layer) for name, layer in module.named_children() if name in _PROJECTIONS}
     adapted = {name: state for name, state in states.items() if type(state) is Adapted and not state.float8}
-    for op, names, last in ((lora_qkv, QKV, ()), (lora_mlp, _MLP, (gate,))):
+    for op, names, last in ((lora_qkv, _QKV, ()), (lora_mlp, _MLP, (gate,))):
         if layers := _sharing(adapted, names):
             yield op.name, (x(layers[0].a.shape[1]), *(each for layer in layers for each in layer[:3]), 1.0, *last)
             adapted = {name: layer for name, layer in adapted.items() if name not in names}
@@ -66,6 +67,10 @@ def _operand(x: Tensor) -> Tensor:
     return x.to(operand_dtype(x)) if any_autocast() else x
 
 
+def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + bias.to(y.dtype)
+
+
 def _project(layer: Adapted, x: Tensor) -> Tensor:
     given, x = x, _operand(x)
     # A CPU's usual dropout would round 1 / (1 - p) to the input's dtype.
@@ -74,7 +79,7 @@ def _project(layer: Adapted, x: Tensor) -> Tensor:
         source, y = (x if dropped is None else dropped).flatten(0, -2), layer.float8(given)
         a, b = layer.a.to(y.dtype), layer.b.to(y.dtype)
         return torch.addmm(y.flatten(0, -2), source @ a.T, b.T, alpha=layer.scale).view(y.shape)
-    return biased(lora_linear(x, layer.weight, layer.a, layer.b, layer.scale, dropped), layer.bias)
+    return _biased(lora_linear(x, layer.weight, layer.a, layer.b, layer.scale, dropped), layer.bias)
 
 
 def _sharing(adapted: Mapping[str, Adapted], names: Sequence[str]) -> list[Adapted]:
@@ -94,14 +99,14 @@ def _arguments(layers: Sequence[Adapted]) -> tuple[Any, ...]:
 def _shared_qkv(layers: Sequence[Adapted]) -> dict[str, Callable[[Tensor], Tensor]]:
     def project(x: Tensor) -> list[Tensor]:
         results = lora_qkv(_operand(x), *_arguments(layers))
-        return [biased(y, layer.bias) for y, layer in zip(results, layers, strict=True)]
+        return [_biased(y, layer.bias) for y, layer in zip(results, layers, strict=True)]
 
-    return computed_together(QKV, project)
+    return together(_QKV, project)
 
 
 def _stand_in(module: Module, adapted: Mapping[str, Adapted]) -> Module:
     each_alone = {name: functools.partial(_project, layer) for name, layer in adapted.items()}
-    layers = _sharing(adapted, QKV)
+    layers = _sharing(adapted, _QKV)
     return stand_in(module, {**each_alone, **_shared_qkv(layers)} if layers else each_alone)
 
 

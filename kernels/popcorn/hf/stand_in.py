@@ -7,8 +7,6 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-QKV = ("q_proj", "k_proj", "v_proj")
-
 
 class _Function(functools.partial[Any]):
     """It has the attributes of the layer whose place it takes."""
@@ -26,22 +24,16 @@ def stand_in(module: Module, layers: Mapping[str, Callable[[Tensor], Any]]) -> M
     return copy
 
 
-def computed_together(
-    names: Sequence[str], compute: Callable[[Tensor], Sequence[Tensor]]
-) -> dict[str, Callable[[Tensor], Tensor]]:
-    """Whichever is called first computes them all, and the others collect their results."""
+def together(names: Sequence[str], compute: Callable[[Tensor], Sequence[Tensor]]) -> dict[str, Callable[[Tensor], Any]]:
+    """Layers of one input. Whichever is called first computes them all, and the others collect their results."""
     waiting: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def project(place: int, x: Tensor) -> Tensor:
+    def collect(place: int, x: Tensor) -> Tensor:
         if place not in waiting or waiting[place][0] is not x:
             waiting.update({at: (x, y) for at, y in enumerate(compute(x))})
         return waiting.pop(place)[1]
 
-    return {name: functools.partial(project, place) for place, name in enumerate(names)}
-
-
-def biased(y: Tensor, bias: Tensor | None) -> Tensor:
-    return y if bias is None else y + bias.to(y.dtype)
+    return {name: functools.partial(collect, place) for place, name in enumerate(names)}
 
 
 def may_stand_in(attention: Any, functions: Mapping[str, Any]) -> bool:

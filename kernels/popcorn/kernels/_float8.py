@@ -16,7 +16,7 @@ _EXPONENT_BITS = 0x7F800000
 
 
 class Format(NamedTuple):
-    """A row's largest magnitude lands at or above `ceiling / 2` and below `ceiling`. The format ends at 1.75 times that."""
+    """A row's largest magnitude is scaled to between half the `ceiling` and it. The format ends at 1.75 times it."""
 
     dtype: torch.dtype
     ceiling: float

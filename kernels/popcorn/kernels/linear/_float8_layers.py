@@ -64,7 +64,9 @@ def hard_values(*weights: str, outlying: bool = True) -> dict[str, Callable[[Arg
     return values
 
 
-def sizes(models: list[Dims], aligned: Dims, thin: Dims, *variants: dict[str, Any], scratch: tuple[str, ...] = ()) -> Sizes:
+def sizes(
+    models: list[Dims], aligned: Dims, thin: Dims, *variants: dict[str, Any], scratch: tuple[str, ...] = ()
+) -> Sizes:
     """Scaled products take only widths that 16 divides."""
     checks = {"aligned": aligned, "long": thin, "many": thin}
     unchecked = dict.fromkeys(("odd", "broad", "wide", "wide-odd", "widest"))

@@ -64,7 +64,7 @@ def _dims(hidden: int, intermediate: int) -> dict[str, int]:
 
 
 @register_kernel(
-    formula="down(activation(gate(x)) * up(x)), where each is a float8_linear and the backward sees e4m3(gate(x), up(x))",
+    formula="down(activation(gate(x)) * up(x)), each a float8_linear; the backward sees e4m3(gate(x), up(x))",
     inputs=dict.fromkeys(("gate_weight", "up_weight", "down_weight"), Projection()),
     hard_values=hard_values("gate_weight", "up_weight", outlying=False),
     # Llama 3 8B, Llama 3.2 1B. Few of a token's values lie on a rounding's edge, so a fair check needs many.

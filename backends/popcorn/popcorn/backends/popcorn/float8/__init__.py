@@ -6,7 +6,9 @@ from popcorn.declare.manifest import Adapter, Limit, at_most
 CAPABILITY = (8, 9)
 IN_BFLOAT16 = Limit(
     "needs bfloat16, or autocast to it",
-    lambda case: {case.autocast} == {"bfloat16"} or {case.autocast or "bfloat16", *case.dtypes.values()} == {"bfloat16"},
+    lambda case: (
+        {case.autocast} == {"bfloat16"} or {case.autocast or "bfloat16", *case.dtypes.values()} == {"bfloat16"}
+    ),
 )
 _IN_SIXTEENS = Limit(
     "needs widths that 16 divides", lambda case: all(size % 16 == 0 for dim, size in case.dims.items() if dim != "...")

@@ -16,7 +16,13 @@ from popcorn.kernels._float8_copies import attach
 
 
 def _backward(
-    total: Tensor, weight: Tensor, rstd: Tensor, dy: Tensor, dtotal: Tensor | None, offset: float, needed: tuple[bool, bool]
+    total: Tensor,
+    weight: Tensor,
+    rstd: Tensor,
+    dy: Tensor,
+    dtotal: Tensor | None,
+    offset: float,
+    needed: tuple[bool, bool],
 ) -> tuple[Tensor, Tensor | None]:
     """`needed` is for the float8 copy and for the weight's gradient."""
     count, width = len(rstd), len(weight)
@@ -38,7 +44,9 @@ def _backward(
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float, copy: Rows) -> Any:
+    def forward(
+        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float, copy: Rows
+    ) -> Any:
         count, width = copy.values.shape
         total = None if residual is None else fresh_like(x, torch.promote_types(x.dtype, residual.dtype))
         y, rstd = fresh_like(x if total is None else total), copy.scales.new_empty(count)
@@ -58,7 +66,9 @@ class _Norm(torch.autograd.Function):
         (for_x, for_residual, for_weight), dweight = ctx.needs_input_grad[:3], None
         if dy is not None:
             total, weight, rstd = ctx.saved_tensors
-            dtotal, dweight = _backward(total, weight, rstd, dy, dtotal, ctx.offset, (for_x and ctx.hands_on, for_weight))
+            dtotal, dweight = _backward(
+                total, weight, rstd, dy, dtotal, ctx.offset, (for_x and ctx.hands_on, for_weight)
+            )
         return dtotal if for_x else None, dtotal if for_residual else None, dweight, None, None, None
 
 

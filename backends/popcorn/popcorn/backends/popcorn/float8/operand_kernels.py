@@ -76,7 +76,9 @@ def quantise(
 
 
 @triton.jit
-def _largest_of(found: tl.tensor, scales_ptr: tl.tensor, others_ptr: tl.tensor, count: int, BLOCK: tl.constexpr) -> tl.tensor:
+def _largest_of(
+    found: tl.tensor, scales_ptr: tl.tensor, others_ptr: tl.tensor, count: int, BLOCK: tl.constexpr
+) -> tl.tensor:
     for at in steps(0, count, BLOCK):
         place = at + tl.arange(0, BLOCK)
         scales = read(scales_ptr + place, place < count)
@@ -108,7 +110,7 @@ def largest_scale(
     ones: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Of `first * others`, `second` and `third`. A scaled product wants it once for each row, and ones for its partner."""
+    """Of `first * others`, `second` and `third`. A product wants it for each row, and ones for its partner."""
     found = _largest_of(tl.zeros((BLOCK,), tl.int32), first_ptr, others_ptr, first, BLOCK)
     if second_ptr is not None:
         found = _largest_of(found, second_ptr, None, second, BLOCK)

@@ -48,7 +48,9 @@ def product(left: Rows, right: Rows, bias: Tensor | None = None, shape: Sequence
     count, width = len(left.values), len(right.values)
     result = left.scales.new_empty(shape or (count, width), dtype=torch.bfloat16)
     if count and left.values.shape[1]:
-        scaled_product(left.values, right.values.T, left.scales, right.scales.view(1, -1), bias, result.view(count, width))
+        scaled_product(
+            left.values, right.values.T, left.scales, right.scales.view(1, -1), bias, result.view(count, width)
+        )
         return result
     return result.zero_()
 
