@@ -74,7 +74,7 @@ def write_count(tensor: Tensor) -> int:
 def watch_for_writes(tensor: Tensor) -> bool:
     """Marks its memory as copy-on-write, if torch can. With no other owner, a write clears the mark and copies nothing.
 
-    That shows what `write_count` misses: fused optimisers, `.data`, and whoever asks for the address.
+    Asking for its address does too. On a GPU, the `_foreach` kernels and the fused optimisers write and leave the mark.
     """
     try:
         torch._lazy_clone(tensor.detach())
@@ -88,12 +88,12 @@ def is_unwritten(tensor: Tensor) -> bool:
     return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
 
 
-def scaled_product(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def scaled_product(a: Tensor, b: Tensor, scales: tuple[Tensor, Tensor], bias: Any, fast: bool, out: Tensor) -> None:
     """Of float8s: `a` by rows, `b` by columns, with a dense column and a dense row of float32 scales.
 
-    16 must divide both sizes of `b`. Fast accumulation is off: it keeps about 14 bits, and long sums shrink.
+    16 must divide both sizes of `b`. A `fast` sum stays in the tensor cores, which keep fewer bits than float32.
     """
-    torch._scaled_mm(a, b, a_scales, b_scales, bias, out_dtype=out.dtype, use_fast_accum=False, out=out)
+    torch._scaled_mm(a, b, *scales, bias, out_dtype=out.dtype, use_fast_accum=fast, out=out)
 
 
 def example_of(number: Any) -> Any:

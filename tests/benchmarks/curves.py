@@ -65,7 +65,7 @@ def train(config, batches, device, patched):
 
 
 def table(losses):
-    steps = len(losses["unpatched"])
+    steps = min(map(len, losses.values()))
     size = -(-steps // SPANS)
     spans = [(start, min(start + size, steps)) for start in range(0, steps, size)]
     rows = [["Steps", *(f"{start + 1} to {end}" for start, end in spans)], ["---"] * (1 + len(spans))]

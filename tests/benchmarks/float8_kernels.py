@@ -34,8 +34,14 @@ OPS, BACKEND = ("float8_linear", "float8_qkv", "float8_mlp", "float8_norm"), "po
 # Hidden, intermediate, and keys or values.
 WIDTHS = {"dense": (2048, 8192, 512), "dense8b": (4096, 14336, 1024)}
 TOKENS, COMPILERS = 16384, 8
-SQUARES = [Tile(64, 64, 4), Tile(64, 64, 8), Tile(128, 64, 8), Tile(64, 128, 8), Tile(128, 32, 4), Tile(32, 128, 4)]
-SQUARES += [Tile(128, 128, 8), Tile(128, 128, 16), Tile(128, 128, 4), Tile(32, 64, 4)]
+SQUARES = [
+    Tile(64, 64, 4),
+    Tile(64, 64, 8),
+    Tile(128, 64, 8),
+    Tile(64, 128, 8),
+    Tile(128, 32, 4),
+]
+SQUARES += [Tile(128, 128, 8), Tile(128, 128, 16), Tile(32, 64, 4)]
 
 
 def normal(device, *shape):
@@ -68,15 +74,17 @@ def kernels(tokens, hidden, intermediate, kv, device):
     largest = operands.token_scales(scales, rows.scales, 2 * intermediate, hidden)[0]
     inputs = gated.scales, a, scales, rows.scales, largest
 
-    def by_rows(*found):
-        return tiles, "whole_rows", [functools.partial(lambda tile, width: tile, tile) for tile in found]
+    def by_rows(name, *found):
+        return tiles, name, [functools.partial(lambda tile, width: tile, tile) for tile in found]
 
     def for_norm(name, *found):
         return configs, name, [{hidden: tile} for tile in found]
 
     whole, narrow = tiles.whole_rows(intermediate).block, tiles.whole_rows(hidden).block
-    wide = by_rows(Tile(whole, 1, 8), Tile(whole, 1, 32), Tile(2048, 1, 4), Tile(2048, 1, 8))
-    rowed = by_rows(Tile(narrow, 1, 2), Tile(narrow, 2, 8), Tile(narrow, 4, 8))
+    wide = by_rows("gate", Tile(whole, 1, 8), Tile(whole, 1, 32), Tile(2048, 1, 4), Tile(2048, 1, 8))
+    rowed = by_rows("whole_rows", Tile(narrow, 1, 2), Tile(narrow, 2, 8))
+    bounds = by_rows("gradient_scales", Tile(narrow, 8, 8), Tile(512, 8, 4))
+    kept = operands._up_to_date(weight, None)
     squares, none = (tiles, "TRANSPOSE", SQUARES[::2]), (None, "", [])
     forward = for_norm("FUSED_NORM_FORWARD", Tile(hidden, 1, 4), Tile(hidden, 1, 8))
     depths = [Tile(hidden, 1, 8, 3, 2), Tile(hidden, 1, 8, 3, 3), Tile(hidden, 1, 4, 3, 4), Tile(hidden, 2, 8, 3, 2)]
@@ -97,10 +105,11 @@ def kernels(tokens, hidden, intermediate, kv, device):
             lambda: mlp.through_gate(both, inputs, (True,) * 3, False),
             (tiles, "GATE_BACKWARD", SQUARES),
         ),
-        ("its bound", h, lambda: mlp.gradient_scales(dy, down, both), rowed),
+        ("its bound", h, lambda: mlp.gradient_scales(dy, down, both), bounds),
         ("quantise", 3 * h, lambda: operands.quantised([x], E4M3), rowed),
         ("quantise three", 3 * (h + 2 * small.numel()), lambda: operands.quantised([x, small, small], E5M2), none),
-        ("quantise a weight", 3 * weight.numel(), lambda: operands.quantised([weight], E4M3), none),
+        ("quantise a weight", 3 * weight.numel(), lambda: operands.weight_rows(weight), none),
+        ("compare a weight", 2 * kept.starts.nbytes, lambda: operands._up_to_date(weight, kept), none),
         ("transpose", 2 * h, lambda: operands.columns(rows, E4M3), squares),
         ("transpose to one scale", 2 * h, lambda: operands.columns(dy, E5M2, rows.scales, largest), squares),
         ("transpose a weight", 2 * weight.numel(), lambda: operands.weight_columns([down]), none),

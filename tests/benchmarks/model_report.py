@@ -18,6 +18,9 @@ NAMES = {
     "unsloth": "Unsloth",
     "popcorn": "Popcorn",
 }
+# They round otherwise, so they have a table of their own.
+IN_FLOAT8 = {"torchao": "torchao", "popcorn-float8": "Popcorn in float8"}
+EVERY_NAME = NAMES | IN_FLOAT8
 COLOURS = {
     "stock": "#c4c8cc",
     "liger": "#7d848b",
@@ -32,6 +35,7 @@ LOSS_SHARE = 0.02
 # Unless stock's loss moves this far, wrong gradients could pass.
 LEAST_MOVEMENT = 0.1
 TRAINER_TARGET = 1.04
+FLOAT8_TARGETS = {"liger": 1.35, "torchao": 1.1}
 
 
 def rate(rounds, span="later"):
@@ -48,7 +52,7 @@ def failure(rounds):
 
 
 def finished(results):
-    return {name: results[name] for name in NAMES if name in results and not failure(results[name])}
+    return {name: results[name] for name in EVERY_NAME if name in results and not failure(results[name])}
 
 
 def loss_gap(losses, stock):
@@ -79,7 +83,7 @@ def against_strongest(results, span):
     valid = counted(results)
     if "popcorn" not in valid:
         return ""
-    best = max(valid.keys() - {"popcorn"}, key=lambda name: rate(valid[name], span))
+    best = max(valid.keys() - {"popcorn", *IN_FLOAT8}, key=lambda name: rate(valid[name], span))
     return f"{rate(valid['popcorn'], span) / rate(valid[best], span):.2f}× {NAMES[best]}"
 
 
@@ -120,6 +124,31 @@ def _trainer(results):
     return _table(["Popcorn over Liger", "Measured", "By round", "Target"], rows)
 
 
+def _against_target(results, rival):
+    """It must be that much faster, in less memory."""
+    valid = counted(results)
+    if not {"popcorn-float8", rival} <= valid.keys():
+        return ""
+    ours, theirs = valid["popcorn-float8"], valid[rival]
+    speed, larger = rate(ours) / rate(theirs), 0 < peak(theirs) <= peak(ours)
+    return f"{speed:.2f}×" + " ✗" * (speed < FLOAT8_TARGETS[rival]) + ", in more memory ✗" * larger
+
+
+def _float8(workloads):
+    names = ("liger", "popcorn", *IN_FLOAT8)
+    rows = [
+        [
+            workload,
+            *(_speed_cell(results, name, "later") for name in names),
+            *(_against_target(results, rival) for rival in FLOAT8_TARGETS),
+        ]
+        for workload, results in workloads.items()
+        if results.keys() & IN_FLOAT8
+    ]
+    targets = [f"over {EVERY_NAME[rival]}, for {target}×" for rival, target in FLOAT8_TARGETS.items()]
+    return _table(["Workload", *map(EVERY_NAME.get, names), *targets], rows)
+
+
 def _details(workloads):
     rows = []
     for workload, results in workloads.items():
@@ -131,7 +160,7 @@ def _details(workloads):
             if "gpu_ms" in first:
                 gpu = [*(f"{ms:.0f}" for ms in first["gpu_ms"].values()), f"{first['launches']:,}"]
             seconds = f"{first['first_step']['seconds']:.1f}"
-            rows.append(["" if at else workload, NAMES[name], *gpu, seconds, losses, check])
+            rows.append(["" if at else workload, EVERY_NAME[name], *gpu, seconds, losses, check])
     headers = ["Attention", "Matrix products", "Optimiser", "The rest", "Launches", "First step, s", "Loss", "Loss gap"]
     return _table(["Workload", "Variant", *headers], rows)
 
@@ -139,8 +168,8 @@ def _details(workloads):
 def _choices(workloads):
     rows = []
     for workload, results in workloads.items():
-        ops = {}
-        for op, counts in sorted(results.get("popcorn", [{}])[0].get("choices", {}).items()):
+        ops, runs = {}, (results.get(name, [{}])[0] for name in ("popcorn-float8", "popcorn"))
+        for op, counts in sorted({op: each for run in runs for op, each in run.get("choices", {}).items()}.items()):
             shares = [f"`{name}` {count / sum(counts.values()):.0%}" for name, count in counts.items()]
             ops.setdefault(", ".join(shares).removesuffix(" 100%"), []).append(f"`{op}`")
         if ops:
@@ -168,6 +197,7 @@ def tables(run):
         "Real tokens/s on batches seen before (peak GiB):": _speeds(workloads, "later"),
         "Real tokens/s in the first pass, where each batch has new lengths:": _speeds(varying, "first_pass"),
         "Through `Trainer(bf16=True)`, taking turns:": _trainer(workloads.get("trainer", {})),
+        "With the layers' products in float8, real tokens/s (peak GiB):": _float8(workloads),
         details: _details(workloads),
         "What Popcorn's dispatch chose, by share of calls; `torch` is the reference:": _choices(workloads),
     }

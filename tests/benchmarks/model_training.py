@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from model_variants import Liger, Stock
+from model_variants import Liger, Stock, Torchao
 from model_workloads import batches, real_tokens
 
 # The first pattern that a kernel's name matches says what it works on.
@@ -111,7 +111,7 @@ class Meter(transformers.TrainerCallback):
             self._publish_profile(*self.kernels)
 
     def _publish_timings(self):
-        if self.built_logits and isinstance(self.variant, Liger):
+        if self.built_logits and isinstance(self.variant, Liger | Torchao):
             raise RuntimeError("the model built its logits, so Liger's fused loss did not run")
         tokens = [real_tokens(batch) for batch in batches(self.variant.workload)]
         bounds = itertools.pairwise(self.marks[end] for end in [0, *self.ends])

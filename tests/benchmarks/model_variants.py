@@ -83,6 +83,25 @@ class LigerWithFla(Liger):
         self.notes = {"versions": {"fla": fla.__version__, "triton": triton.__version__}}
 
 
+class Torchao(Stock):
+    """Its default recipe, tensorwise, on compiled layers, with Liger's loss. It has a folder for each library."""
+
+    def __init__(self, workload, library_folder):
+        super().__init__(workload)
+        sys.path[:0] = [str(folder) for folder in library_folder if folder]
+        from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
+
+        MODEL_TYPE_TO_APPLY_LIGER_FN[workload.config["model_type"]](rope=False, rms_norm=False, swiglu=False)
+
+    def model(self, workload, device):
+        from torchao.float8 import convert_to_float8_training
+
+        model = build(workload, device)
+        for layer in model.model.layers:
+            convert_to_float8_training(layer).compile(dynamic=False)
+        return model
+
+
 class Unsloth(Stock):
     """Unsloth's own loader, called as its trainer calls it: on flat batches, under autocast."""
 
@@ -121,6 +140,8 @@ class Unsloth(Stock):
 
 
 class Popcorn(Stock):
+    float8 = False
+
     def __init__(self, workload, library_folder=None):
         super().__init__(workload)
         hold_to_core_wheel()
@@ -129,7 +150,7 @@ class Popcorn(Stock):
         import popcorn
 
         model = build(workload, device)
-        self.notes["patch"] = repr(popcorn.patch(model))
+        self.notes["patch"] = repr(popcorn.patch(model, float8=self.float8))
         return model
 
     @contextlib.contextmanager
@@ -141,6 +162,10 @@ class Popcorn(Stock):
         self.notes |= {"choices": dict(trace.choices), "fallbacks": dict(trace.fallbacks)}
 
 
+class PopcornInFloat8(Popcorn):
+    float8 = True
+
+
 VARIANTS = {
     "stock": Stock,
     "liger": Liger,
@@ -148,6 +173,8 @@ VARIANTS = {
     "by-hand": ByHand,
     "unsloth": Unsloth,
     "popcorn": Popcorn,
+    "torchao": Torchao,
+    "popcorn-float8": PopcornInFloat8,
 }
 
 

@@ -146,10 +146,11 @@ def _layers(config, count):
 
 
 FINE_TUNERS = ("by-hand", "unsloth")
+IN_FLOAT8 = ("by-hand", "torchao", "popcorn-float8")
 WORKLOADS = {
     "trainer": Workload("Llama 3.2 1B", LLAMA_1B, 4, 4096, steps=3, passes=4, trainer=True),
-    "dense": Workload("Llama 3.2 1B", LLAMA_1B, 4, 4096),
-    "dense8b": Workload("8 layers of Llama 3.1 8B", _layers(LLAMA_8B, 8), 4, 4096),
+    "dense": Workload("Llama 3.2 1B", LLAMA_1B, 4, 4096, peers=IN_FLOAT8),
+    "dense8b": Workload("8 layers of Llama 3.1 8B", _layers(LLAMA_8B, 8), 4, 4096, peers=IN_FLOAT8),
     "sft": Workload("Llama 3.2 1B", LLAMA_1B, 8, 0, "padded", steps=24, passes=1, peers=FINE_TUNERS),
     "packed": Workload("Llama 3.2 1B", LLAMA_1B, 1, 16384, "packed", passes=1),
     "lora": Workload(
@@ -172,8 +173,8 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
 
 
-def random_model(config, device, attention=None):
-    torch.manual_seed(0)
+def random_model(config, device, attention=None, seed=0):
+    torch.manual_seed(seed)
     with device:
         return transformers.AutoModelForCausalLM.from_config(
             configure(config), dtype=torch.bfloat16, attn_implementation=attention

@@ -32,7 +32,7 @@ from model_variants import VARIANTS
 from model_workloads import WORKLOADS, configure
 
 LIBRARIES = ("torch", "triton", "transformers", "accelerate", "peft", "liger-kernel", "flash-linear-attention")
-LIBRARIES += ("unsloth", "unsloth-zoo")
+LIBRARIES += ("unsloth", "unsloth-zoo", "torchao")
 OPTIONS_OF_MODES = ("--model", "--only", "--batch", "--length")
 GIB_TO_WARM_UP = 10
 
@@ -58,16 +58,22 @@ def parse():
         "--unsloth", type=Path, help="a folder that holds Unsloth and what it needs; else it is left out"
     )
     parser.add_argument("--fla", type=Path, help="a folder that holds Liger, FLA and its Triton; else it is left out")
+    parser.add_argument("--torchao", type=Path, help="a folder that holds torchao; else it is left out")
     parser.add_argument("--tiny", action="store_true", help="toy shapes on the CPU, to try the script")
     args = parser.parse_args()
     args.variants = args.variants or (["stock", "popcorn"] if args.tiny else list(VARIANTS))
-    absent = [name for name, folder in (("unsloth", args.unsloth), ("liger-fla", args.fla)) if not folder]
+    optional = {"unsloth": args.unsloth, "liger-fla": args.fla, "torchao": args.torchao}
+    absent = [name for name, folder in optional.items() if not folder]
     args.variants = [name for name in args.variants if name not in absent]
     if args.out.is_dir():
         parser.error(f"--out must name a file, but {args.out} is a folder")
     if args.liger and not (args.liger / "liger_kernel").is_dir():
         parser.error(f"--liger: there is no liger_kernel in {args.liger}")
-    if {"liger", "by-hand"} & {*args.variants} and not (args.liger or importlib.util.find_spec("liger_kernel")):
+    if args.torchao and not (args.torchao / "torchao").is_dir():
+        parser.error(f"--torchao: there is no torchao in {args.torchao}")
+    if {"liger", "by-hand", "torchao"} & {*args.variants} and not (
+        args.liger or importlib.util.find_spec("liger_kernel")
+    ):
         parser.error("liger-kernel is not installed: pass --liger DIR, or --variants stock popcorn")
     return args
 
@@ -126,7 +132,7 @@ def main():
     import_once(workloads.values())
     start_method, found = find_device(device, args.timeout)
     run = found | {
-        "versions": versions(args.liger, args.unsloth),
+        "versions": versions(args.liger, args.torchao, args.unsloth),
         "command": shlex.join(["python", *sys.argv]),
         "variables": {name: value for name, value in os.environ.items() if name.startswith(("POPCORN_", "LIGER_"))},
         "start_method": start_method,
@@ -138,6 +144,7 @@ def main():
     at_once = args.at_once or max(1, min(os.cpu_count(), int(found.get("memory_gib", 40) // GIB_TO_WARM_UP)))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         folders = {"liger": args.liger, "liger-fla": args.fla, "by-hand": args.liger, "unsloth": args.unsloth}
+        folders["torchao"] = args.liger, args.torchao
         jobs = [(workloads[name], each, not turn, device, folders.get(each), caches) for name, each, turn in order]
         results = in_turns(start_method, jobs, at_once, args.timeout)
         for (name, variant, _), result in zip(order, results, strict=True):

@@ -7,18 +7,24 @@ import datetime
 import peft
 import torch
 import torch.distributed as dist
-from tiny import LORA_OPS, assert_alike, batch, build, forced, padded, pair, step
+from tiny import FLOAT8_OPS, LORA_OPS, assert_alike, batch, build, forced, padded, pair, step
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import popcorn
+from popcorn.kernels import _float8_weights
+
+
+def meet(rank, folder):
+    patience = datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", f"file://{folder}/meeting", patience, rank=rank, world_size=2)
 
 
 def rank_main(rank, folder):
-    patience = datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", f"file://{folder}/meeting", patience, rank=rank, world_size=2)
+    meet(rank, folder)
+    in_float8("torch", ["patch after fsdp"])
     whole_models(rank, [batch(2, 7, 0), batch(1, 5, 1)])
     # The second of these has no labels.
     whole_models(rank, [each | {"num_items_in_batch": 12} for each in (padded(), padded((2, 1)))])
@@ -133,6 +139,39 @@ def adapters(rank):
 
     for style in ["ddp", "fsdp1", "fsdp1 factors", "fsdp2", "fsdp2 factors"]:
         assert_alike(gradients(style, True), gradients(style, False))
+
+
+def float8_kernels_main(rank, folder):
+    meet(rank, folder)
+    in_float8("popcorn:triton", ["fsdp", "patch after fsdp"])
+    dist.destroy_process_group()
+
+
+def in_float8(backend, styles):
+    """FSDP2 gathers each step's weights into the same memory, and counts no write. No rank may keep a whole copy."""
+
+    def second_step(style):
+        model, mesh = build(num_hidden_layers=1).bfloat16(), dist.init_device_mesh("cpu", (2,))
+        if style != "patch after fsdp":
+            popcorn.patch(model, float8=True)
+        for unit in (*model.model.layers, model) if style else ():
+            fully_shard(unit, mesh=mesh)
+        if style == "patch after fsdp":
+            popcorn.patch(model, float8=True)
+        with contextlib.ExitStack() as stack, popcorn.trace(quiet=True) as trace:
+            for name in FLOAT8_OPS:
+                stack.enter_context(popcorn.KERNELS[name][backend])
+            model(**batch()).loss.backward()
+            with torch.no_grad():
+                for parameter in model.parameters():
+                    parameter.data.mul_(0.5)
+            found = step(model, batch())
+        assert trace.choices.keys() >= set(FLOAT8_OPS) and bool(_float8_weights._KEPT) == (not style)
+        return {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in found.items()}
+
+    *found, expected = map(second_step, (*styles, None))
+    for each in found:
+        assert_alike(each, expected, 0)
 
 
 def a_head_whose_output_is_rounded():

@@ -32,6 +32,7 @@ CONFIGS = {
 }
 OPS = ("rms_norm", "add_rms_norm", "rope", "swiglu", "geglu", "cross_entropy", "linear_cross_entropy")
 LORA_OPS = ("lora_linear", "lora_qkv", "lora_mlp")
+FLOAT8_OPS = ("float8_linear", "float8_qkv", "float8_mlp", "float8_norm")
 
 
 def build(kind="llama", **changes):

@@ -134,6 +134,7 @@ class Driver:
         torch.Tensor.get_device = lambda tensor: self.get_current_device()
         torch.cuda.device = contextlib.nullcontext
         importlib.import_module("popcorn.backends.popcorn.routed.products").grouped_mm = empty_grouped_product
+        importlib.import_module("popcorn.backends.popcorn.float8.operands").scaled_product = lambda *operands: None
 
 
 def empty_grouped_product(left, right, ends):
@@ -153,7 +154,7 @@ def failures(driver, calls, cards, ops):
             if impl.limit_refusals(case):
                 continue
             arguments = draw(op.spec, case, torch.device("cpu"))
-            for card in cards:
+            for card in (card for card in cards if CARDS[card].has(impl.manifest.min_capability)):
                 driver.call = {"card": card, "calls": calls, "tokens": op.spec.tokens(case.dims), "case": str(case)}
                 try:
                     Step(op.spec, impl.load(), case, arguments)()

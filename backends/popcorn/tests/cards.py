@@ -17,6 +17,10 @@ class Card(NamedTuple):
     warp_size: int
     shared_kib: int
 
+    def has(self, capability):
+        """AMD's has float8 too, but in other formats."""
+        return divmod(self.arch if self.backend == "cuda" else 80, 10) >= capability
+
 
 CARDS = {
     "sm_80": Card("cuda", 80, 32, 163),

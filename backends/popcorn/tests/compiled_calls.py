@@ -10,6 +10,7 @@ OFFERED = [
 ]
 ATTENTION = ("attn", "attn_varlen")
 SLOW_TO_COMPILE = (*ATTENTION, "norm_rope", "experts", "gated_delta_rule", "causal_conv1d", "mamba2_scan")
+FLOAT8 = ("float8_linear", "float8_qkv", "float8_mlp", "float8_norm")
 NORMS = ("rms_norm", "add_rms_norm", "layer_norm", "rms_norm_gated")
 LIKE_ANOTHER = ("geglu", "rotary_embedding", "selective_log_softmax", "attn")
 MIXED, FLOAT32 = ("bfloat16", "bfloat16", "float32"), ("float32",) * 3
@@ -27,7 +28,7 @@ def usual(spec):
     """A model's training step and, where that has kernels of its own, its decoding and a row wider than any tile."""
     dims = thin(spec, 48 if spec.name in SLOW_TO_COMPILE else 4)
     yield usual_case(spec, dims, "bfloat16", True)
-    if len(spec.dims) == 2:
+    if len(spec.dims) == 2 and spec.name not in FLOAT8:
         yield usual_case(spec, dims | {spec.widths[0]: 40000}, "float32", True)
     if "states" in spec.dims:
         yield usual_case(spec, thin(spec, 1), "bfloat16", False, {"initial_state": True, "output_final_state": True})
@@ -36,7 +37,7 @@ def usual(spec):
 
 
 def quick(spec):
-    return () if spec.name in SLOW_TO_COMPILE else usual(spec)
+    return () if spec.name in (*SLOW_TO_COMPILE, *FLOAT8) else usual(spec)
 
 
 def checks(spec):
@@ -66,6 +67,12 @@ def sizes(spec):
             return [(4, {"head_dim": width, "half": width // 2}) for width in (1024, 128, 64)]
         case "swiglu" | "geglu" | "swiglu_mlp" | "lora_mlp":
             return [(4, {})]
+        case "float8_linear" | "float8_qkv":
+            return [(4, {"hidden": 16384} | dict.fromkeys(spec.dims[2:], 48))]
+        case "float8_mlp":
+            return [(4, {"hidden": 32, "intermediate": width}) for width in (8192, 14336)]
+        case "float8_norm":
+            return [(4, {"hidden": width}) for width in (8192, 6144, 4096, 2048, 1024, 512, 256, 128)]
     if "vocab" in spec.dims:
         return [(tokens, {"hidden": 16, "vocab": 32768}) for tokens in (4, configs.LOSS_FEW_ROWS)]
     widths = [*reversed(configs.SOFTMAX)] if spec.name == "softmax" else [6144, 16384, *configs.NORM_FORWARD]
@@ -140,6 +147,8 @@ def lengths(spec):
                 fixed = {"channels": 64 * number}
             case "rope":
                 fixed = {"q_heads": 4, "kv_heads": 2}
+            case "float8_mlp" | "float8_norm":
+                fixed = dict.fromkeys(spec.widths, 256)
             case "rms_norm" | "add_rms_norm" | "swiglu" | "geglu" | "linear_cross_entropy" | "linear_logprobs":
                 fixed = dict.fromkeys(spec.widths, 256)
             case _:

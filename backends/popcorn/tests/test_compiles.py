@@ -11,6 +11,7 @@ import pytest
 from cards import CARDS
 
 import popcorn.backends.popcorn as backend
+from popcorn.backends.popcorn import float8
 
 ROOT = Path(backend.__file__).parent
 DECLARED = {
@@ -23,6 +24,7 @@ STREAMING = ("norm_kernels", "glu", "softmax", "rotary_kernels", "loss_kernels",
 TIGHTEST = ("sm_86", "gfx942")
 # They read a few numbers for each row.
 SCALAR = {
+    "float8.operand_kernels.largest_scale",
     "loss_kernels.reduce",
     "routed.routing_kernels.share_gradient",
     "routed.routing_kernels.sort",
@@ -52,10 +54,14 @@ def launched(compiled, calls, card):
     return found
 
 
+def declared_for(card):
+    return {name for name in DECLARED if CARDS[card].has(float8.CAPABILITY) or not name.startswith("float8")}
+
+
 def assert_fit(kernels):
     # A launch that is refused for its pipeline is tried again with a shallower one. These plan theirs beforehand.
     assert [each for each in kernels if each["refused"] and each["kernel"].startswith(("norm", "delta"))] == []
-    assert {each["kernel"] for each in kernels} == DECLARED
+    assert {each["kernel"] for each in kernels} == declared_for(kernels[0]["card"])
 
 
 def test_the_kernels_that_stream_rows_compile_to_wide_loads(compiled):
@@ -84,5 +90,5 @@ def test_every_kernel_at_its_widest_fits_the_other_cards(card, tmp_path):
 @pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_100"])
 def test_every_kernel_compiles_to_wide_loads(card, tmp_path):
     kernels = launched(compiled_for([f"usual:{card}:whole"], tmp_path), "usual", card)
-    assert {each["kernel"] for each in kernels} == DECLARED
+    assert {each["kernel"] for each in kernels} == declared_for(card)
     assert {each["kernel"] for each in kernels if not each.get("vectorised", True)} <= SCALAR

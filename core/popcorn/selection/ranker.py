@@ -195,7 +195,8 @@ class Ranker:
     def _lacks_evidence(candidates: list[Candidate]) -> bool:
         rivals = [each for each in candidates if each.impl.name != REFERENCE]
         reference_timed = any(each.timed_by for each in candidates if each.impl.name == REFERENCE)
-        return not any(each.timed_by for each in rivals) and (not reference_timed or any(e.unmeasured for e in rivals))
+        priced = any(each.timed_by or not each.objection for each in rivals)
+        return not priced and (not reference_timed or any(each.unmeasured for each in rivals))
 
     def _remedy(self, candidates: list[Candidate], criteria: Criteria) -> str:
         if criteria.deterministic:

@@ -12,7 +12,7 @@ from popcorn import PopcornError
 from popcorn.call.op import Op
 from popcorn.hf.stand_in import may_stand_in, stand_in, together
 from popcorn.hf.swap import Forward, Maker, all_modules_have_hooks, is_plain, own_recipe, recipe
-from popcorn.kernels import _float8_copies, float8_linear, float8_mlp, float8_qkv
+from popcorn.kernels import _float8_weights, float8_linear, float8_mlp, float8_qkv
 from popcorn.kernels._precision import common_dtype
 
 QKV = ("q_proj", "k_proj", "v_proj")
@@ -55,7 +55,7 @@ def _run(op: Op, x: Tensor, linears: Sequence[Any], *rest: Any) -> Any:
         for linear, weight in zip(linears, weights, strict=True):
             # A whole copy on every rank would undo the sharding.
             if type(weight) is nn.Parameter and not is_sharded(linear):
-                _float8_copies.keep(weight)
+                _float8_weights.keep(weight)
     return op.lean(x, *weights, *rest, otherwise=op.reference)
 
 

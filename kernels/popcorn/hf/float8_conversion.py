@@ -10,7 +10,7 @@ from popcorn.hf.outlook import Widths
 from popcorn.hf.replica import is_linear, unwrapped
 from popcorn.hf.report import PatchReport
 from popcorn.hf.rules.base import keeps_state
-from popcorn.kernels import _float8_copies
+from popcorn.kernels import _float8_weights
 
 # The report names every attention and every MLP under these, whether it replaced them or not.
 _OWNERS = ("attn", *mlp.GATES)
@@ -36,7 +36,7 @@ def convert(model: nn.Module, report: PatchReport) -> None:
 
 def release(module: Any) -> None:
     if swap.recipe(module)[:1] == (float8.linear_forward,) and type(module.weight) is nn.Parameter:
-        _float8_copies.release(module.weight)
+        _float8_weights.release(module.weight)
 
 
 def _obstacle(linear: Any) -> str | None:

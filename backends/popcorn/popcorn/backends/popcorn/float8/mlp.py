@@ -13,6 +13,7 @@ from popcorn.backends.popcorn.float8.operands import (
     empty_rows,
     product,
     quantised,
+    sum_over_tokens,
     token_scales,
     weight_columns,
     weight_rows,
@@ -26,14 +27,14 @@ def gated(a: Tensor, b: Tensor, gelu: bool, keep: bool) -> tuple[Rows, Any]:
     count, width = a.shape
     hidden = empty_rows(a, count, width, E4M3)
     both = empty_rows(a, count, 2 * width, E4M3) if keep else (None, None)
-    block, rows, warps, _, _ = tiles.whole_rows(width)
+    block, rows, warps, _, _ = tiles.gate(width)
     gate_kernels.forward.launch(-(-count // rows), warps, a, b, *hidden, *both, count, width, gelu, rows, block)
     return hidden, both
 
 
 def gradient_scales(dy: Rows, down: Rows, both: Rows) -> Tensor:
     (count, width), scales = dy.values.shape, torch.empty_like(dy.scales)
-    block, rows, warps, _, _ = tiles.whole_rows(width)
+    block, rows, warps, _, _ = tiles.gradient_scales(width)
     tensors = *dy, down.scales, both.scales, scales
     gate_kernels.gradient_scales.launch(-(-count // rows), warps, *tensors, count, width, rows, block)
     return scales
@@ -86,7 +87,7 @@ class _Mlp(torch.autograd.Function):
             ddown, hidden = weight_gradient(dy, hidden, hidden_scales), None
         if for_first:
             x_columns = Rows(columns(Rows(x_values, x_scales), E4M3), ones)
-            dfirst, by_columns = product(Rows(by_columns, largest), x_columns), None
+            dfirst, by_columns = sum_over_tokens(Rows(by_columns, largest), x_columns), None
         if for_x:
             first = weight_columns([weight_rows(gate), weight_rows(up)])
             dx = product(Rows(by_rows, scales), first, None, upstream.shape)

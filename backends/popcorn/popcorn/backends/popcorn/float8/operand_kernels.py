@@ -75,6 +75,36 @@ def quantise(
     tl.store(scales_ptr + row, scales, mask=live)
 
 
+@Kernel
+def quantise_changed(
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    stride: int,
+    rows: tl.int64,
+    is_new: tl.int64,
+    WIDTH: tl.constexpr,
+    START: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """All rows of a new copy. Of an old one, those whose first values are no longer `starts`."""
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    live, rows_at, column = row < rows, weight_ptr + row * stride, tl.arange(0, START)[None, :]
+    starts_at, changed = starts_ptr + row * START + column, is_new != 0
+    if is_new == 0:
+        changed = tl.max((read(rows_at + column, live) != read(starts_at, live)).to(tl.int32)) != 0
+    if changed:
+        start = tl.load(rows_at + column, mask=live)
+        scales = scales_for(tl.max(_exponent(rows_at, live, WIDTH, BLOCK), 1)[:, None], out_ptr)
+        _round(rows_at, out_ptr + row * WIDTH, inverse(scales), live, WIDTH, BLOCK)
+        tl.store(scales_ptr + row, scales, mask=live)
+        # Each thread has compared before any of them overwrites what it compared with.
+        tl.debug_barrier()
+        tl.store(starts_at, start, mask=live)
+
+
 @triton.jit
 def _largest_of(
     found: tl.tensor, scales_ptr: tl.tensor, others_ptr: tl.tensor, count: int, BLOCK: tl.constexpr

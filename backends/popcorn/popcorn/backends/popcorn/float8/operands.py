@@ -14,8 +14,14 @@ from popcorn.backends.popcorn import configs
 from popcorn.backends.popcorn.float8 import operand_kernels, tiles
 from popcorn.backends.popcorn.rows import as_rows
 from popcorn.kernels._float8 import E4M3, Format, Rows
-from popcorn.kernels._float8_copies import attached, kept_or
+from popcorn.kernels._float8_copies import attached
+from popcorn.kernels._float8_weights import Copy, kept
 from popcorn.torch_private import scaled_product
+
+# Fast accumulation is up to a quarter faster. On Hopper it errs by 0.4% at this length, a tenth of float8's rounding.
+LONGEST_FAST_SUM = 2**15
+# The values at the start of a weight's row that show a change which nothing else has.
+_COMPARED = 16
 
 
 def empty_rows(like: Tensor, count: int, width: int, format: Format) -> Rows:
@@ -39,20 +45,37 @@ def quantised(tensors: Sequence[Tensor], format: Format) -> Rows:
     return result
 
 
+def _up_to_date(weight: Tensor, earlier: Copy | None) -> Copy:
+    (count, width), (block, rows, warps, _, _) = weight.shape, tiles.whole_rows(weight.shape[1])
+    copy = earlier or Copy(empty_rows(weight, count, width, E4M3), weight.new_empty((count, _COMPARED)))
+    source, stride = as_rows(weight, width)
+    scalars = stride, count, int(earlier is None), width, _COMPARED, rows, block
+    operand_kernels.quantise_changed.launch(-(-count // rows), warps, source, *copy.rows, copy.starts, *scalars)
+    return copy
+
+
 def weight_rows(weight: Tensor) -> Rows:
-    return kept_or(lambda each: quantised([each], E4M3), weight)
+    return kept(weight, _up_to_date) or _up_to_date(weight, None).rows
+
+
+def _multiply(left: Rows, right: Rows, bias: Tensor | None, shape: Sequence[int], fast: bool) -> Tensor:
+    (count, depth), width = left.values.shape, len(right.values)
+    result = left.scales.new_empty(shape or (count, width), dtype=torch.bfloat16)
+    if not (count and depth):
+        return result.zero_()
+    scales = left.scales, right.scales.view(1, width)
+    scaled_product(left.values, right.values.T, scales, bias, fast, result.view(count, width))
+    return result
 
 
 def product(left: Rows, right: Rows, bias: Tensor | None = None, shape: Sequence[int] = ()) -> Tensor:
     """`left @ right.T` in bfloat16. A result of another `shape` is no view, so that a caller may write to it."""
-    count, width = len(left.values), len(right.values)
-    result = left.scales.new_empty(shape or (count, width), dtype=torch.bfloat16)
-    if count and left.values.shape[1]:
-        scaled_product(
-            left.values, right.values.T, left.scales, right.scales.view(1, -1), bias, result.view(count, width)
-        )
-        return result
-    return result.zero_()
+    return _multiply(left, right, bias, shape, left.values.shape[1] <= LONGEST_FAST_SUM)
+
+
+def sum_over_tokens(left: Rows, right: Rows) -> Tensor:
+    """The same, never with fast accumulation: it gains little here, and the terms may all have one sign."""
+    return _multiply(left, right, None, (), False)
 
 
 def _transpose(rows: Rows, others: Tensor | None, largest: Tensor | None, out: Tensor, first: int, span: int) -> None:
