@@ -4,12 +4,11 @@ Each row has a scale, a power of two. Dividing by one is exact, so a value's rou
 unless it underflows, and a kernel that must choose a scale before it has seen the row may take it from a bound.
 """
 
+import contextlib
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from popcorn.kernels._precision import widened
 
 SMALLEST_SCALE = 2.0**-126
 _EXPONENT_BITS = 0x7F800000
@@ -78,10 +77,8 @@ def _on_one_scale(values: Tensor, scales: Tensor, format: Format) -> Tensor:
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     dtype = torch.promote_types(left.dtype, right.dtype)
-    if left.is_meta:
+    with contextlib.nullcontext() if left.is_meta else torch.autocast(left.device.type, enabled=False):
         return left.to(dtype) @ right.to(dtype)
-    with torch.autocast(left.device.type, enabled=False):
-        return widened(left).to(dtype) @ widened(right).to(dtype)
 
 
 def output(x: Rows, weight: Rows) -> Tensor:

@@ -38,6 +38,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return (y if bias is None else y + bias.to(dtype)).to(dtype)
 
 
+def empty_result(given: Arguments, weight: str) -> Tensor:
+    """A compiler must not trace these references: it may skip a rounding, and an exported one loses its backward."""
+    weights = [tensor for name, tensor in given.items() if name.endswith("weight")]
+    x: Tensor = given["x"]
+    return x.new_empty((*x.shape[:-1], given[weight].shape[0]), dtype=common_dtype(x, *weights))
+
+
 def _with_outlier(tensor: Tensor) -> Tensor:
     changed = tensor.clone(memory_format=torch.contiguous_format)
     changed.view(-1)[-1] = min(_HUGE, torch.finfo(tensor.dtype).max / 64)

@@ -2,7 +2,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from popcorn import Parameter, Projection, register_kernel
-from popcorn.kernels.linear._float8_layers import hard_values, linear, sizes
+from popcorn.kernels.linear._float8_layers import empty_result, hard_values, linear, sizes
 
 
 def _dims(hidden: int, out_features: int) -> dict[str, int]:
@@ -16,6 +16,7 @@ def _dims(hidden: int, out_features: int) -> dict[str, int]:
     # The attention's output in Llama 3 8B and Llama 3.2 1B.
     sizes=sizes([_dims(4096, 4096), _dims(2048, 2048)], _dims(336, 144), _dims(48, 32), {"bias": True}),
     rows="...",
+    empty_results=lambda given: empty_result(given, "weight"),
     emulates=True,
 )
 def float8_linear(

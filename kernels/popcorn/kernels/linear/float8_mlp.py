@@ -9,7 +9,7 @@ from popcorn import Projection, register_kernel
 from popcorn.kernels import _float8
 from popcorn.kernels._float8 import E4M3, E5M2, Rows, as_operand, quantised, rounded, scales_for
 from popcorn.kernels._precision import common_dtype, widened
-from popcorn.kernels.linear._float8_layers import hard_values, sizes
+from popcorn.kernels.linear._float8_layers import empty_result, hard_values, sizes
 
 
 def _activated(a: Tensor, gelu: bool) -> Tensor:
@@ -76,6 +76,7 @@ def _dims(hidden: int, intermediate: int) -> dict[str, int]:
         scratch=("...", "intermediate"),
     ),
     rows="...",
+    empty_results=lambda given: empty_result(given, "down_weight"),
     emulates=True,
 )
 def float8_mlp(

@@ -3,7 +3,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from popcorn import Projection, register_kernel
-from popcorn.kernels.linear._float8_layers import hard_values, linear, sizes
+from popcorn.kernels.linear._float8_layers import empty_result, hard_values, linear, sizes
 
 _WEIGHTS = ("q_weight", "k_weight", "v_weight")
 
@@ -21,6 +21,7 @@ def _dims(*widths: int) -> dict[str, int]:
         [_dims(4096, 4096, 1024, 1024), _dims(2048, 2048, 512, 512)], _dims(336, 144, 48, 80), _dims(48, 32, 16, 16)
     ),
     rows="...",
+    empty_results=lambda given: tuple(empty_result(given, name) for name in _WEIGHTS),
     emulates=True,
 )
 def float8_qkv(
