@@ -75,7 +75,7 @@ def sizes(
     models: list[Dims], aligned: Dims, thin: Dims, *variants: dict[str, Any], scratch: tuple[str, ...] = ()
 ) -> Sizes:
     """Scaled products take only widths that 16 divides."""
-    checks = {"aligned": aligned, "long": thin, "many": thin}
+    checks = {"aligned": aligned, "long": aligned, "many": thin}
     unchecked = dict.fromkeys(("odd", "broad", "wide", "wide-odd", "widest"))
     uses = [Use(changes, mixed_at=("aligned",)) for changes in ({}, *variants)]
     return Sizes(models, checks=checks | unchecked, scratch=scratch, tokens=(16, 4096), uses=uses)

@@ -87,7 +87,7 @@ def _transpose(rows: Rows, others: Tensor | None, largest: Tensor | None, out: T
 
 def _largest(scales: Sequence[Tensor], others: Tensor | None, copies: int, ones: Tensor | None = None) -> Tensor:
     (first, *rest), (block, _, warps, _, _) = _three(scales), tiles.LARGEST_SCALE
-    largest, warps = first.new_empty((copies, 1)), configs.warps_that_fit(warps, first.get_device())
+    largest, warps = scales[0].new_empty((copies, 1)), configs.warps_that_fit(warps, first.get_device())
     counts = *_three([len(each) for each in scales], 0), copies, 0 if ones is None else len(ones)
     operand_kernels.largest_scale.launch(1, warps, first, others, *rest, largest, ones, *counts, block)
     return largest
