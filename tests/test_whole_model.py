@@ -15,6 +15,7 @@ import torch.nn.functional as F
 pytest.importorskip("transformers")
 
 import curves
+import float8_curves
 import model_jobs
 import model_report
 import model_variants
@@ -84,6 +85,33 @@ def test_the_ratio_is_against_the_strongest_baseline_whose_loss_agrees(run, tmp_
     model_report.chart(run, tmp_path / "chart.svg")
     assert all(text in (tmp_path / "chart.svg").read_text() for text in ("1.33×", "loss differs", "Popcorn: crash"))
     assert model_report.counted({name: variant(1, [6.0] * 7) for name in results}) == {}
+
+
+def test_float8_has_a_table_of_its_own_with_its_targets(run):
+    run = copy.deepcopy(run)
+    results = run["workloads"]["sft"]["results"]
+    (stock,) = results["stock"]
+    for name, seconds, peak in [("liger", 7, 26), ("popcorn", 6, 25), ("torchao", 5.4, 19), ("popcorn-float8", 5, 20)]:
+        results[name] = [stock | {"later": stock["later"] | {"seconds": seconds}, "peak_gib": peak}]
+    results["stock"] = results["liger"]
+    assert "| 1.17× " in model_report.tables(run) and "| 1.40× | 1.08× ✗, in more memory ✗ |" in model_report.tables(
+        run
+    )
+    results["popcorn-float8"][0]["losses"] = [1.02 * loss for loss in stock["losses"]]
+    assert model_report.loss_check(results, "popcorn-float8")[0] == "loss differs"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
+def test_the_curves_in_float8_follow_their_seed(tmp_path, monkeypatch):
+    out, chart = tmp_path / "curves.json", tmp_path / "curves.svg"
+    for options in (["--tiny", "--steps", "20", "--rows", "2", "--length", "64"], ["--chart", str(chart)]):
+        monkeypatch.setattr(sys, "argv", ["float8_curves.py", *options, "--out", str(out)])
+        float8_curves.main()
+    run = json.loads(out.read_text())
+    first, second, float8 = run["losses"].values()
+    assert float8 != first != second and float8 == pytest.approx(first, rel=0.002) and first[0] - first[-1] > 0.2
+    assert "float8_mlp" in run["choices"] and "float8, seed 0" in chart.read_text()
 
 
 def _flash_attention(query, key, value, bounds, *_, scale, window_size_left=-1, **others):

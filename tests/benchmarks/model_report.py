@@ -32,6 +32,8 @@ COLOURS = {
 # A loss may differ from stock's by a little, and by a share of how far stock's has moved: rounding grows with training.
 LOSS_SLACK = 0.01
 LOSS_SHARE = 0.02
+# In float8 it may also differ by this share of stock's loss itself.
+FLOAT8_LOSS_SHARE = 0.01
 # Unless stock's loss moves this far, wrong gradients could pass.
 LEAST_MOVEMENT = 0.1
 TRAINER_TARGET = 1.04
@@ -55,12 +57,13 @@ def finished(results):
     return {name: results[name] for name in EVERY_NAME if name in results and not failure(results[name])}
 
 
-def loss_gap(losses, stock):
+def loss_gap(losses, stock, float8=False):
     """The largest distance from stock's loss at any step, as a share of what is allowed at that step."""
     moved, shares = 0, []
     for found, expected in zip(losses, stock, strict=True):
         moved = max(moved, abs(expected - stock[0]))
-        shares.append(abs(found - expected) / (LOSS_SLACK + LOSS_SHARE * moved))
+        allowed = LOSS_SLACK + LOSS_SHARE * moved + float8 * FLOAT8_LOSS_SHARE * expected
+        shares.append(abs(found - expected) / allowed)
     return max(shares) if all(map(math.isfinite, shares)) else math.inf
 
 
@@ -69,7 +72,7 @@ def loss_check(results, name):
     if "stock" not in finished(results):
         return "loss unchecked", None
     stock = results["stock"][0]["losses"]
-    gap = max(loss_gap(each["losses"], stock) for each in results[name])
+    gap = max(loss_gap(each["losses"], stock, name in IN_FLOAT8) for each in results[name])
     if gap > 1:
         return "loss differs", gap
     return None if max(abs(loss - stock[0]) for loss in stock) >= LEAST_MOVEMENT else "loss barely moved", gap
@@ -190,6 +193,10 @@ def tables(run):
         f"At each step a loss may differ from stock's by {LOSS_SLACK}, plus {LOSS_SHARE:.0%} of how far stock's has "
         "moved; the loss gap is the largest share of that allowance used."
     )
+    in_float8 = (
+        "With the layers' products in float8, real tokens/s (peak GiB). "
+        f"Their loss may differ from stock's by a further {FLOAT8_LOSS_SHARE:.0%} of it."
+    )
     sections = {
         f"`{run['command']}` on one {run['card']}, with {libraries}.": _table(
             ["Workload", "Shape and batch", "Steps: first pass + later"], shapes
@@ -197,7 +204,7 @@ def tables(run):
         "Real tokens/s on batches seen before (peak GiB):": _speeds(workloads, "later"),
         "Real tokens/s in the first pass, where each batch has new lengths:": _speeds(varying, "first_pass"),
         "Through `Trainer(bf16=True)`, taking turns:": _trainer(workloads.get("trainer", {})),
-        "With the layers' products in float8, real tokens/s (peak GiB):": _float8(workloads),
+        in_float8: _float8(workloads),
         details: _details(workloads),
         "What Popcorn's dispatch chose, by share of calls; `torch` is the reference:": _choices(workloads),
     }

@@ -83,10 +83,9 @@ def _fuse(module: nn.Module) -> None:
 def _hand_over(layer: Any, converted: list[nn.Module]) -> None:
     """Tells the norm before each converted module to round for it."""
     maker, gemma, phi, norm_class, form, *rest = swap.own_recipe(layer)
-    readers = {"input_layernorm": "self_attn", norms.fused_norm_name(gemma): "mlp"}
-    for name, reader in readers.items():
-        norm = layer._modules[name]
-        if unwrapped(layer._modules.get(reader)) in converted and (own := norms.plain_form(norm)):
-            _swap_again(norm, norms.norm_forward, False, own._replace(float8=True))
-    if unwrapped(layer.mlp) in converted:
+    readers = {name for name, child in layer.named_children() if unwrapped(child) in converted}
+    for reader, name in (("self_attn", "input_layernorm"), ("mlp", norms.fused_norm_name(gemma))):
+        if reader in readers and (own := norms.plain_form(layer._modules[name])):
+            _swap_again(layer._modules[name], norms.norm_forward, False, own._replace(float8=True))
+    if "mlp" in readers:
         _swap_again(layer, maker, gemma, phi, norm_class, form._replace(float8=True), *rest)
