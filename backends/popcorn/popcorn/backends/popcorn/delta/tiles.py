@@ -30,7 +30,7 @@ VALUE_UNIT = 64
 # By the keys' width, rounded up. With one stage, each fits every card.
 TILES = {
     64: Tiles(Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 1), Tile(32, 4, 2)),
-    128: Tiles(Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 1), Tile(32, 4, 2)),
+    128: Tiles(Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 2), Tile(32, 4, 2)),
     256: Tiles(Tile(64, 8, 2), Tile(64, 8, 2), Tile(16, 4, 2), Tile(32, 8, 1), Tile(32, 8, 1)),
 }
 

@@ -25,7 +25,7 @@ class Tiles(NamedTuple):
     outer: Tile
 
 
-ROOMY = Tiles(Tile(128, 256, 64, 8, 4), Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 4, 5))
+ROOMY = Tiles(Tile(128, 256, 64, 8, 4), Tile(128, 256, 64, 8, 3), Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 3))
 IN_LITTLE_ROOM = Tiles(*[Tile(128, 128, 32, 8, 4)] * 4)
 # Decoding only streams the weights, which takes many programs.
 FEW_ROWS = Tiles(*[Tile(16, 64, 128, 4, 4)] * 4)

@@ -9,8 +9,8 @@ from popcorn.backends.popcorn.configs import Tile
 from popcorn.backends.popcorn.language import INTERPRETED
 
 # A program walks `rows` tokens of `block` channels, and loads `stages` tokens at a time.
-CONVOLUTION_FORWARD = Tile(512, 32, 4, 8)
-CONVOLUTION_BACKWARD = Tile(256, 128, 2, 4)
+CONVOLUTION_FORWARD = Tile(256, 128, 2, 8)
+CONVOLUTION_BACKWARD = Tile(256, 64, 2, 4)
 if INTERPRETED.value:
     # It pays by the program and by the token, and not by the channel.
     CONVOLUTION_FORWARD = CONVOLUTION_BACKWARD = Tile(256, 8, 1, 2)
@@ -29,7 +29,7 @@ class ScanTiles(NamedTuple):
     groups: Tile
 
 
-SCAN = ScanTiles(64, Tile(64, 1, 4, 3), Tile(64, 1, 4, 3), Tile(64, 1, 4, 2), Tile(64, 1, 4, 2))
+SCAN = ScanTiles(64, Tile(32, 1, 4, 2), Tile(64, 1, 4, 3), Tile(64, 1, 4, 3), Tile(64, 1, 4, 3))
 
 
 @functools.cache
