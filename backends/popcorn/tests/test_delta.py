@@ -44,9 +44,9 @@ def test_odd_widths_in_float16_with_values_in_two_tiles(triton_device):
     assert_passes(NAME, TRITON, case_with(dims, "float16", softmax_scale=0.3), triton_device)
 
 
-def test_packed_sequences_with_an_empty_one(triton_device):
+def test_packed_sequences_of_no_token_and_of_one(triton_device):
     case = case_with({"value_heads": 1, "boundaries": 4}, cu_seqlens=True, **STATES)
-    assert_near(draw(OP.spec, case, triton_device) | {"cu_seqlens": torch.tensor([0, 3, 3, 70], device=triton_device)})
+    assert_near(draw(OP.spec, case, triton_device) | {"cu_seqlens": torch.tensor([0, 1, 1, 70], device=triton_device)})
 
 
 @pytest.mark.parametrize("changes", [{}, STATES | {"normalize_qk": True}], ids=str)

@@ -178,14 +178,16 @@ def gated_delta_rule(
     cu_seqlens: Tensor | None,
     normalize_qk: bool,
 ) -> Any:
-    if q.numel() == 0 or v.numel() == 0:
+    trains = needs_grad(q, k, v, g, beta, initial_state)
+    # A lone token's gradient of beta is one sum whose terms cancel, and the chunks round those terms to half precision.
+    if q.numel() == 0 or v.numel() == 0 or (trains and q.shape[1] == 1):
         others = softmax_scale, initial_state, output_final_state, cu_seqlens, normalize_qk
         return KERNELS["gated_delta_rule"].reference(q, k, v, g, beta, *others)
     options = _Options(float(scale_for(softmax_scale, q)), bool(normalize_qk), output_final_state)
     unit = _stride_unit(k, v)
     inputs = _readable(q, unit), _readable(k, unit), _readable(v, unit), dense(g), dense(beta)
     edges = None if cu_seqlens is None else dense(cu_seqlens.int())
-    if needs_grad(*inputs, initial_state):
+    if trains:
         return _GatedDeltaRule.apply(*inputs, initial_state, edges, options)
     if q.shape[1] == 1 and edges is None:
         return _step(*inputs, initial_state, options)
