@@ -19,7 +19,7 @@ from model_workloads import batches, real_tokens
 # The first pattern that a kernel's name matches says what it works on.
 WORK = {
     "attention": "sdpa|flash|fmha|cudnn",
-    "products": "nvjet|gemm|cublas|_fused_(up|down)_proj|_moe_bwd_(down_proj|dW|dX)",
+    "products": "nvjet|gemm|cublas|_fused_(up|down)_proj|_moe_bwd_(down_proj|dW|dX)|^(gated|plain|ungated|outer)$",
     "optimiser": "FusedOptimizer",
     "rest": "",
 }

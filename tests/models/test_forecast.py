@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
-from tiny import batch, build, padded
+from tiny import CONFIGS, batch, build, padded
 
 import popcorn
 from popcorn import KERNELS
@@ -42,9 +42,37 @@ def test_every_call_of_a_training_step_is_foreseen(weights, autocast, dropout):
         first = Call(*traced.cases[0][:2], torch.device("cpu"), current_criteria())
         foreseen = {check_of(*call[:2]) for call in first_use.forecasts[patched](patched, first)}
     called = {check_of(*item[:2]) for item in traced.cases}
-    assert called <= foreseen and len(foreseen) <= len(called) + 2
+    assert called <= foreseen and len(foreseen) <= len(called) + 3
     popcorn.unpatch(model)
     assert not first_use.forecasts
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma2"])
+def test_the_report_and_the_forecast_know_the_models_own_options(family, monkeypatch):
+    monkeypatch.setitem(CONFIGS, "gpt_oss", {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2})
+    model = build(family, attn_implementation="eager")
+    report = popcorn.patch(model)
+    with popcorn.trace(quiet=True) as traced:
+        model(**padded())
+    first = Call(*traced.cases[0][:2], torch.device("cpu"), current_criteria())
+    foreseen = {check_of(*call[:2]) for call in first_use.forecasts[model](model, first)}
+    attention = [item[:2] for item in traced.cases if item.op == "attn_varlen"]
+    assert attention and {check_of(*each) for each in attention} <= foreseen
+    for op, case in (item[:2] for item in traced.cases if item.op in report.options):
+        called = case.options | {name: name in case.dtypes for name in ("sinks", "gate_up_bias", "down_bias")}
+        assert report.options[op].items() <= called.items()
+
+
+def test_the_gate_that_the_backward_computes_again_is_foreseen(monkeypatch):
+    monkeypatch.setattr("popcorn.hf.mlp.FEWEST_RECOMPUTED_ELEMENTS", 1)
+    model = build().train()
+    popcorn.patch(model)
+    with popcorn.trace(quiet=True) as traced:
+        model(**padded()).loss.backward()
+    first = Call(*traced.cases[0][:2], torch.device("cpu"), current_criteria())
+    foreseen = {check_of(*call[:2]) for call in first_use.forecasts[model](model, first)}
+    again = {check_of(*item[:2]) for item in traced.cases if not item.case.grad}
+    assert again and again <= foreseen
 
 
 @pytest.fixture

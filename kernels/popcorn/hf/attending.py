@@ -63,6 +63,13 @@ def attend(
         return run(None if sinks is None else sinks.to(dtype), *(each.to(dtype) for each in inputs))
 
 
+def options_of(module: Any) -> dict[str, Any]:
+    """What `attend` will be given, as far as the module's attributes tell."""
+    softcap = getattr(module, "attn_logit_softcapping", None)
+    capped = softcap is not None and module.config._attn_implementation != "sdpa"
+    return {"causal": True, "softcap": softcap if capped else None, "sinks": getattr(module, "sinks", None) is not None}
+
+
 @functools.cache
 def _try_soft_cap(sdpa: Callable[..., Any]) -> None:
     """Some releases' function ignores a soft cap, and others raise. The patched model does as they do."""

@@ -39,6 +39,11 @@ def experts_variant(module: Any, seen: dict[Any, Any] | None = None) -> tuple[An
     return found or "it computes something other than experts does"
 
 
+def options_of(module: Any, variant: tuple[Any, ...]) -> dict[str, Any]:
+    biases = {name.replace("_proj", ""): getattr(module, name, None) is not None for name in BIASES}
+    return biases | {option.name: value for option, value in zip(experts.spec.options, variant[1:], strict=True)}
+
+
 def _obstacle(module: Any, held: dict[str, Any]) -> str | None:
     gate_up, down = weights = [held[name] for name in WEIGHTS]
     # FSDP makes a DTensor whole before the forward.

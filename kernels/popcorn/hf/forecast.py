@@ -37,7 +37,8 @@ def _calls(report: PatchReport, model: Any, first: Call) -> Iterator[Call]:
         return
     tokens, autocast = KERNELS[first.op].spec.tokens(first.case.dims), autocast_on(first.device)
     projected = dtype_named(autocast) if autocast else widths.dtype
-    calls = [each for each in _layers(model, widths, tokens, projected) if each[0] in report.replaced]
+    layers = _layers(model, widths, tokens, projected, report.options.get("attn", {}))
+    calls = [each for each in layers if each[0] in report.replaced]
     gate = "geglu" if "geglu" in report.replaced else "swiglu"
     for module in model.modules():
         calls += lora.foreseen(module, lambda width: _blank(projected, tokens, width), gate)
@@ -46,7 +47,9 @@ def _calls(report: PatchReport, model: Any, first: Call) -> Iterator[Call]:
     spares = {"rope": "norm_rope", gate: "lora_mlp"}
     # A reentrant checkpoint runs its forward without gradients, and asks for them only in the backward.
     modes = {torch.is_grad_enabled(), torch.is_grad_enabled() or model.training}
-    for (op, arguments), grad in itertools.product(calls, modes):
+    # The backward computes a large gate again, and cannot wait for a check.
+    again = [(call, False) for call in calls if call[0] == gate]
+    for (op, arguments), grad in [*itertools.product(calls, modes), *again]:
         if spares.get(op) not in names and (case := _case(op, arguments, grad, autocast)):
             yield Call(op, case, first.device, first.criteria._replace(lean=op in LEAN))
 
@@ -65,7 +68,9 @@ def _case(op: str, arguments: Arguments, grad: bool, autocast: str | None) -> Ca
     return None if 0 in case.dims.values() else case
 
 
-def _layers(model: Any, widths: Widths, tokens: int, projected: torch.dtype) -> Iterator[tuple[str, Arguments]]:
+def _layers(
+    model: Any, widths: Widths, tokens: int, projected: torch.dtype, attention: dict[str, Any]
+) -> Iterator[tuple[str, Arguments]]:
     weights, hidden, width = widths.dtype, widths.hidden, widths.head_dim
     # Adding a branch of another dtype widens the residual stream.
     stream = _blank(weights if projected == weights else torch.float32, tokens, hidden)
@@ -81,11 +86,12 @@ def _layers(model: Any, widths: Widths, tokens: int, projected: torch.dtype) -> 
     )
     yield "rope", (*turned, table, table)
     yield "norm_rope", (*turned, norm, norm, table, table)
+    extras = attention.get("softcap"), _blank(projected, widths.q_heads) if attention.get("sinks") else None
     # A shape that may not come again is given a window, which keeps it from cuDNN.
-    yield from (("attn", (q, k, k, True, None, window)) for window in (None, tokens))
+    yield from (("attn", (q, k, k, True, None, window, *extras)) for window in (None, tokens))
     if model.training:
         for window in {None, getattr(text_config(model), "sliding_window", None)}:
-            yield "attn_varlen", (q[0], k[0], k[0], _blank(torch.int32, 2), True, None, window)
+            yield "attn_varlen", (q[0], k[0], k[0], _blank(torch.int32, 2), True, None, window, *extras)
         yield "linear_cross_entropy", (stream, _blank(weights, widths.vocab, hidden), _blank(torch.int64, tokens))
 
 

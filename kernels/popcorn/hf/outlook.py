@@ -90,16 +90,15 @@ def _size(config: Any, name: str) -> int:
     return size if type(size) is int else 0
 
 
-def choices(widths: Widths, switches: Iterable[str]) -> dict[str, Explanation]:
+def choices(widths: Widths, switches: Iterable[str], options: dict[str, dict[str, Any]]) -> dict[str, Explanation]:
     names = [op for switch in switches for op in (_LORA if switch == "lora" else (switch,)) if op in KERNELS]
-    return {name: _choice(name, widths) for name in names}
+    return {name: _choice(name, widths, options.get(name, {})) for name in names}
 
 
-def _choice(name: str, widths: Widths) -> Explanation:
+def _choice(name: str, widths: Widths, changes: dict[str, Any]) -> Explanation:
     op, known = KERNELS[name], widths._asdict()
     known |= {"normalized_shape": widths.hidden, "hidden": widths.intermediate if "glu" in name else widths.hidden}
     fixed = {dim: known.get(dim) or size for dim, size in op.spec.sizes.models[0].items()}
-    changes = {"causal": True} if name.startswith("attn") else {}
     case = usual_case(op.spec, dims_for(op.spec, TOKENS, fixed), widths.dtype_name, True, changes)
     if name in _LORA:
         adapters = (each for each in case.dtypes if each.rpartition("_")[2] in ("a", "b"))

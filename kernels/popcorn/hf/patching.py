@@ -11,6 +11,7 @@ from torch.nn import Embedding, Module
 
 from popcorn import ArgumentError
 from popcorn.hf import (
+    attending,
     attention,
     experts,
     forecast,
@@ -248,6 +249,7 @@ class _Patcher:
     def _experts(self, module: Module, variant: Any) -> None:
         if self._takes("experts", module, swap.obstacle(module) or _reason(variant)):
             self._swap(module, experts.experts_forward, *variant)
+            self.report.options["experts"] = experts.options_of(module, variant)
 
     def _mixer(self, module: Module, variant: Any) -> None:
         if self._takes("mixers", module, swap.obstacle(module) or _reason(variant)):
@@ -319,6 +321,8 @@ class _Patcher:
             "attn_varlen", module, unused or interface or tokenwise.documents_obstacle(module.config) or differs
         )
         dense = self._takes("attn", module, interface or tokenwise.rows_obstacle(module.config) or differs)
+        if varlen or dense:
+            self.report.options.update(dict.fromkeys(("attn", "attn_varlen"), attending.options_of(module)))
         stateful = "it keeps state" if base_rule.keeps_state(stock.forward) else None
         fixed = own or attention.interface_obstacle(stock) or stateful
         adapters = self._takes_adapters(module, fixed)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from popcorn import Explanation, PopcornError
 from popcorn.evidence.record import REFERENCE
@@ -17,7 +18,8 @@ class UnsupportedModelError(PopcornError, TypeError, ValueError):
 class PatchReport:
     """By switch: `replaced` lists the modules' names, and `left` maps each other module's name to the reason.
 
-    `unrecognised` lists by class the modules that no rule is for.
+    `unrecognised` lists by class the modules that no rule is for. `options` has by op the model's own options, with
+    True for an optional tensor that it has.
     """
 
     architecture: str
@@ -26,6 +28,7 @@ class PatchReport:
     widths: Widths | None = None
     unrecognised: dict[str, list[str]] = field(default_factory=dict)
     mixer_ops: set[str] = field(default_factory=set)
+    options: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def runs(self) -> dict[str, str]:
@@ -36,7 +39,7 @@ class PatchReport:
         return {op: each.nominee or each.backend for op, each in self._choices().items()}
 
     def _choices(self) -> dict[str, Explanation]:
-        return choices(self.widths, [*self.replaced, *self.mixer_ops]) if self.widths else {}
+        return choices(self.widths, [*self.replaced, *self.mixer_ops], self.options) if self.widths else {}
 
     def __repr__(self) -> str:
         replaced = [f"replaced: {', '.join(sorted(self.replaced))}"] if self.replaced else []

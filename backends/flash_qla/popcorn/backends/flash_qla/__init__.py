@@ -1,4 +1,4 @@
-"""FlashQLA's TileLang kernels for the gated delta rule, on Hopper and Blackwell. This backend has never been run."""
+"""FlashQLA's TileLang kernels for the gated delta rule, on Hopper and Blackwell. Its backward has never been run."""
 
 import os
 import shutil
