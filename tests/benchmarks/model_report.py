@@ -1,6 +1,6 @@
 """Turns the results of `whole_model.py` into Markdown tables and a chart.
 
-    python tests/benchmarks/model_report.py results/workloads.json --chart docs/whole-model.svg
+    python tests/benchmarks/model_report.py workloads.json architectures.json --chart docs/whole-model.svg
 
 Of several files from one card, the last that has a workload gives all of that workload's figures.
 """
@@ -31,7 +31,6 @@ LOSS_SLACK = 0.01
 LOSS_SHARE = 0.02
 # Unless stock's loss moves this far, wrong gradients could pass.
 LEAST_MOVEMENT = 0.1
-TRAINER_TARGET = 1.04
 
 
 def rate(rounds, span="later"):
@@ -106,20 +105,6 @@ def _speeds(workloads, span):
     return _table(["Workload", *NAMES.values(), "Popcorn over the strongest"], rows)
 
 
-def _trainer(results):
-    valid = counted(results)
-    if not {"liger", "popcorn"} <= valid.keys():
-        return ""
-    ours, theirs = valid["popcorn"], valid["liger"]
-    speed = rate(ours) / rate(theirs)
-    by_round = ", ".join(f"{rate([one]) / rate([other]):.3f}" for one, other in zip(ours, theirs, strict=False))
-    rows = [["tokens/s", f"{speed:.3f}" + " ✗" * (speed < TRAINER_TARGET), by_round, f"at least {TRAINER_TARGET}"]]
-    if peak(theirs):
-        memory = peak(ours) / peak(theirs)
-        rows.append(["peak memory", f"{memory:.3f}" + " ✗" * (memory > 1), "", "at most 1"])
-    return _table(["Popcorn over Liger", "Measured", "By round", "Target"], rows)
-
-
 def _details(workloads):
     rows = []
     for workload, results in workloads.items():
@@ -167,7 +152,6 @@ def tables(run):
         ),
         "Real tokens/s on batches seen before (peak GiB):": _speeds(workloads, "later"),
         "Real tokens/s in the first pass, where each batch has new lengths:": _speeds(varying, "first_pass"),
-        "Through `Trainer(bf16=True)`, taking turns:": _trainer(workloads.get("trainer", {})),
         details: _details(workloads),
         "What Popcorn's dispatch chose, by share of calls; `torch` is the reference:": _choices(workloads),
     }
@@ -179,7 +163,8 @@ def chart(run, path):
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    figure = Figure((9, 1 + 0.62 * len(run["workloads"])), layout="constrained")
+    bars = sum(len(each["results"]) + 1 for each in run["workloads"].values())
+    figure = Figure((9, 1 + 0.15 * bars), layout="constrained")
     speed, memory = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     row, ticks = 0, {}
     for workload, each in run["workloads"].items():
@@ -198,7 +183,7 @@ def chart(run, path):
             row += 1
         ticks[(top + row - 1) / 2] = workload
         row += 0.8
-    for axes, title in ((speed, "real tokens/s, over stock's"), (memory, "peak memory, GiB")):
+    for axes, title in ((speed, "real tokens a second of wall time, over stock's"), (memory, "peak memory, GiB")):
         axes.set(xticks=[], xmargin=0.12, ylim=(row - 1, -0.8))
         axes.set_title(title, loc="left", size=10)
         axes.tick_params(left=False)
@@ -214,10 +199,15 @@ def chart(run, path):
 
 
 def joined(runs):
-    if any((run["card"], run["versions"]) != (runs[0]["card"], runs[0]["versions"]) for run in runs):
+    versions = {name: version for run in runs for name, version in run["versions"].items()}
+    if any(run["card"] != runs[0]["card"] or not run["versions"].items() <= versions.items() for run in runs):
         raise ValueError("the files differ in their card or their libraries' versions")
     workloads = {name: each for run in runs for name, each in run["workloads"].items() if each["results"]}
-    return runs[0] | {"command": "; ".join(run["command"] for run in runs), "workloads": workloads}
+    return runs[0] | {
+        "command": "; ".join(run["command"] for run in runs),
+        "versions": versions,
+        "workloads": workloads,
+    }
 
 
 def main():
