@@ -11,6 +11,8 @@ import triton.language as tl
 from popcorn.backends.popcorn.language import INTERPRETED, narrowed
 
 CHUNK = tl.constexpr(64)
+# A multiple of every tile of values. Buffers are padded to it, so a whole tile can lie past a head.
+VALUE_UNIT = tl.constexpr(64)
 # The rows of a place's factors, each with an entry for each token. Logarithms are to base 2.
 LOG_DECAY, BETA, Q_NORM, K_NORM, Q_READS, K_READS, K_WRITES, FACTORS = (tl.constexpr(row) for row in range(8))
 
@@ -47,7 +49,7 @@ def _token_tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     rows, columns = tl.arange(0, CHUNK)[:, None], column + tl.arange(0, BLOCK)[None, :]
     inside = rows < count
-    if WIDTH % BLOCK:
+    if WIDTH % BLOCK or WIDTH % VALUE_UNIT:
         inside &= columns < WIDTH
     return first_ptr + (rows * stride.to(tl.int32) + columns), inside
 

@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 from popcorn.backends.popcorn import configs
+from popcorn.backends.popcorn.delta import chunks
 from popcorn.backends.popcorn.delta.chunks import CHUNK
 
 
@@ -25,8 +26,7 @@ class Tiles(NamedTuple):
 
 PREPARE_WARPS = 4
 STEP = Tile(32, 4, 1)
-# A multiple of every tile's `values`, to which the buffers between kernels are padded.
-VALUE_UNIT = 64
+VALUE_UNIT: int = chunks.VALUE_UNIT.value
 # By the keys' width, rounded up. With one stage, each fits every card.
 TILES = {
     64: Tiles(Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 1), Tile(32, 4, 2)),
