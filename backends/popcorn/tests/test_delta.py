@@ -44,6 +44,18 @@ def test_odd_widths_in_float16_with_values_in_two_tiles(triton_device):
     assert_passes(NAME, TRITON, case_with(dims, "float16", softmax_scale=0.3), triton_device)
 
 
+def test_a_narrow_head_reads_nothing_of_the_next(triton_device):
+    given = draw(OP.spec, case_with({"seq": 3, "heads": 2, "value_dim": 32}), triton_device)
+    out = OP[TRITON](**given | {"k": (k := given["k"].requires_grad_())})
+    upstream = torch.ones_like(out)
+    upstream[:, :, 1] = torch.nan
+    assert torch.autograd.grad(out, k, upstream)[0][:, :, 0].isfinite().all()
+
+
+def test_a_narrow_head_writes_nothing_of_the_next(triton_device):
+    assert_passes(NAME, TRITON, case_with({"seq": 3, "key_dim": 136, "value_dim": 16}), triton_device)
+
+
 def test_packed_sequences_of_no_token_and_of_one(triton_device):
     case = case_with({"value_heads": 1, "boundaries": 4}, cu_seqlens=True, **STATES)
     assert_near(draw(OP.spec, case, triton_device) | {"cu_seqlens": torch.tensor([0, 1, 1, 70], device=triton_device)})

@@ -49,7 +49,7 @@ def _token_tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     rows, columns = tl.arange(0, CHUNK)[:, None], column + tl.arange(0, BLOCK)[None, :]
     inside = rows < count
-    if WIDTH % BLOCK or WIDTH % VALUE_UNIT:
+    if WIDTH % BLOCK or WIDTH % VALUE_UNIT.value:
         inside &= columns < WIDTH
     return first_ptr + (rows * stride.to(tl.int32) + columns), inside
 
