@@ -260,6 +260,17 @@ def test_a_failure_elsewhere_is_tried_first(in_this_process):
 
 
 @pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
+@pytest.mark.parametrize(("edit", "runs"), [({"impl": "earlier"}, "popcorn"), ({}, "torch")])
+def test_a_failure_here_is_tried_again_only_after_an_edit(edit, runs, in_this_process):
+    made = OP.definition.record(OP.definition.named("popcorn"), failed := case_of(9, key_dim=3), CPU, "fail", "wrong")
+    local_store().append([replace(made, thorough=True, breach=True, fingerprints=made.fingerprints._replace(**edit))])
+    OP._router.look()
+    assert ran(inputs()) == runs
+    tried = [task.planned.case.dims for tasks in in_this_process for task in tasks]
+    assert tried == ([failed.dims, case_of(12).dims] if edit else [])
+
+
+@pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
 def test_a_failure_elsewhere_that_is_too_large_to_try_keeps_the_calls_near_it(in_this_process):
     assert ran(inputs()) == "popcorn"
     elsewhere(case_of(), "pass", thorough=True)

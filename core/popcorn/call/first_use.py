@@ -151,7 +151,7 @@ class FirstUse:
 
 
 def _tasks(call: Call, impl: Implementation) -> list[Task]:
-    """Its failures elsewhere come first, as far as they are small."""
+    """Its failures elsewhere or before an edit come first, as far as they are small."""
     spec, place = definition_of(call.op).spec, environment_of(call.device)
     evidence = CATALOG[call.op]._router.chooser.index.of(impl.name)
     if (own := short_case(spec, call.case)) is None or impl.limit_refusals(own):

@@ -30,8 +30,8 @@ def admit(evidence: Evidence, case: Case, environment: Environment, deterministi
     if evidence.baseline is evidence:
         return Admission()
     call, found = Position(evidence.spec, case), evidence.on(environment)
-    if failure := next((each for each in found.failures if _blocks(each, call, found)), None):
-        return Admission(_describe(failure), failure=failure)
+    if blocking := _blocking(call, found):
+        return Admission(_describe(blocking[0]), failure=blocking[0], unmeasured=all(each.stale for each in blocking))
     covering = [each for each in found.passes.get(call.kind, ()) if each.entry.thorough and call.covered_by(each.entry)]
     if lack := next(_lacks(call, found, covering), None):
         return Admission(lack, unmeasured=True)
@@ -53,8 +53,14 @@ def admit(evidence: Evidence, case: Case, environment: Environment, deterministi
 
 
 def failures_to_try(evidence: Evidence, case: Case, environment: Environment) -> list[Entry]:
-    """Those of other architectures that concern this call, and whose cases have no record here."""
-    return [each.entry for each, _ in _untried(evidence, Position(evidence.spec, case), environment)]
+    """Those of earlier code that block this call, and those of other architectures that concern it."""
+    call = Position(evidence.spec, case)
+    earlier = [each.entry for each in _blocking(call, evidence.on(environment)) if each.stale]
+    return [*earlier, *(each.entry for each, _ in _untried(evidence, call, environment))]
+
+
+def _blocking(call: Position, found: Findings) -> list[Finding]:
+    return [each for each in found.failures if _blocks(each, call, found)]
 
 
 def _untried(evidence: Evidence, call: Position, environment: Environment) -> Iterator[tuple[Finding, Findings]]:
