@@ -221,5 +221,6 @@ def test_known_issues_names_every_recorded_failure_under_its_library_and_version
     failures = [(op, entry) for op in KERNELS for entry in shipped_store().entries(op) if entry.status in FAILURES]
     for op, entry in failures:
         section = sections[entry.impl.partition(":")[0]]
-        assert section.partition("\n")[0].split()[-1] == entry.library.partition("+")[0]
+        # Plain torch has no library.
+        assert entry.library.partition("+")[0] in (section.partition("\n")[0].split()[-1], "")
         assert re.search(rf"^\|.*`{op}`.* \| ", section, re.MULTILINE), (op, entry.impl)

@@ -204,11 +204,7 @@ def test_choices_frozen_on_hopper_bind_and_edited_kernels_need_new_evidence():
         import popcorn
         from popcorn.call.chooser import Chooser
         from popcorn.call.settings import settings
-        from popcorn.call.first_use import first_use
         popcorn.load_frozen("frozen-sm_90.jsonl")
-        del os.environ["POPCORN_CHECK_ON_FIRST_USE"]
-        checked = []
-        first_use.before = lambda call: checked.append(first_use.nominee(call))
 
         def outcome(each):
             chooser = Chooser(popcorn.KERNELS[each.item.op].definition)
@@ -218,19 +214,17 @@ def test_choices_frozen_on_hopper_bind_and_edited_kernels_need_new_evidence():
                 try:
                     (impl,) = chooser.order(each.item.case, torch.device("cuda", 0), each.criteria)
                 except popcorn.DispatchError as error:
-                    if checked and checked.pop() == each.backend:
-                        return "checked on first use"
                     return "refused" if "freeze again" in str(error) else str(error)
             return impl.name + ", warned" * any("freeze again" in str(w.message) for w in given)
 
-        def expect(for_edited, for_unmeasured):
+        def expect(for_edited):
             outcomes = {each.item.op: outcome(each) for each in settings.frozen.choices}
-            edited = dict.fromkeys(["cross_entropy", "geglu", "rms_norm", "rope", "softmax", "swiglu"], for_edited)
-            assert outcomes == edited | {"gla": "popcorn", "gated_delta_rule": for_unmeasured}, outcomes
+            edited = ["cross_entropy", "gated_delta_rule", "geglu", "rms_norm", "rope", "softmax", "swiglu"]
+            assert outcomes == dict.fromkeys(edited, for_edited) | {"gla": "popcorn"}, outcomes
 
         # Whether today's passes are fresh is for the release to check.
         popcorn.implementations.definition.OpDefinition.staleness = lambda *args: None
-        expect("popcorn, warned", "checked on first use")
+        expect("popcorn, warned")
         os.environ["POPCORN_SKIP_REPORTS"] = "1"
-        expect("refused", "refused")
+        expect("refused")
     """)

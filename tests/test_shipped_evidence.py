@@ -29,7 +29,7 @@ SWEPT = [
     *("rope", "rotary_embedding", "cross_entropy", "linear_cross_entropy", "selective_log_softmax"),
 ]
 # Ops that docs/limits.md names as not yet measured in their present form. A test fails once one of them is.
-UNMEASURED = ["experts", "gated_delta_rule", "mamba2_scan"]
+UNMEASURED = []
 
 
 @pytest.fixture
@@ -119,15 +119,29 @@ def test_every_op_is_timed_beside_its_reference_at_a_small_and_a_large_size_of_a
 
 @pytest.mark.parametrize("name", ["gated_delta_rule", "kda"])
 @pytest.mark.parametrize("gates", [(), ("g",), ("beta",), ("g", "beta")])
-def test_training_a_delta_rule_in_bf16_needs_no_library_to_escape_the_token_loop(name, gates, explain_on, monkeypatch):
-    if name in UNMEASURED:
-        monkeypatch.delenv("POPCORN_CHECK_ON_FIRST_USE")
+def test_training_a_delta_rule_in_bf16_needs_no_library_to_escape_the_token_loop(name, gates, explain_on):
     # A reentrant checkpoint's first pass has no gradient.
     for grad, compiled, wide_state, *flags in itertools.product((False, True), repeat=6):
         changes = dict(zip(("initial_state", "output_final_state", "cu_seqlens"), flags, strict=True))
         float32 = (*gates, "initial_state") if wide_state else gates
         explanation = explain_on("sm_90", name, 4096, grad, None, Criteria(compiled=compiled), changes, float32)
-        assert (explanation.nominee or explanation.backend) == "popcorn", explanation
+        assert explanation.backend.startswith("popcorn"), explanation
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "float32"),
+    [
+        ("gated_delta_rule", {"normalize_qk": True}, ("g",)),
+        ("causal_conv1d", {"activation": "silu"}, ()),
+        ("mamba2_scan", {"D": True}, ("dt", "A", "D")),
+    ],
+)
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_hybrid_reaches_our_triton_kernels(name, changes, float32, packed, explain_on, monkeypatch):
+    monkeypatch.delenv("POPCORN_CHECK_ON_FIRST_USE")
+    changes = changes | {"cu_seqlens": packed}
+    explanation = explain_on("sm_90", name, 8192, True, None, Criteria(lean=True), changes, float32)
+    assert (explanation.nominee or explanation.backend) == "popcorn:triton", explanation
 
 
 @pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9, reason="needs Hopper")
