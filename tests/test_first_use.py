@@ -260,6 +260,17 @@ def test_a_failure_elsewhere_is_tried_first(in_this_process):
 
 
 @pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
+@pytest.mark.parametrize(("edit", "runs"), [({"impl": "earlier"}, "popcorn"), ({}, "torch")])
+def test_a_failure_here_is_tried_again_only_after_an_edit(edit, runs, in_this_process):
+    made = OP.definition.record(OP.definition.named("popcorn"), failed := case_of(9, key_dim=3), CPU, "fail", "wrong")
+    local_store().append([replace(made, thorough=True, breach=True, fingerprints=made.fingerprints._replace(**edit))])
+    OP._router.look()
+    assert ran(inputs()) == runs
+    tried = [task.planned.case.dims for tasks in in_this_process for task in tasks]
+    assert tried == ([failed.dims, case_of(12).dims] if edit else [])
+
+
+@pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning")
 def test_a_failure_elsewhere_that_is_too_large_to_try_keeps_the_calls_near_it(in_this_process):
     assert ran(inputs()) == "popcorn"
     elsewhere(case_of(), "pass", thorough=True)
@@ -303,6 +314,16 @@ def test_a_rare_option_on_hopper_has_a_nominee(hopper, monkeypatch):
     case = case._replace(dtypes=case.dtypes | {"k": "float32"})
     explained = hopper.explain(OP.name, case)
     assert (explained.backend, explained.nominee) == ("torch", "popcorn")
+
+
+def test_a_kernel_for_a_reference_that_emulates_is_nominated_though_it_was_never_timed(hopper, monkeypatch):
+    monkeypatch.setattr(Environment, "is_gpu", property(lambda place: place.arch == "sm_90"))
+    monkeypatch.setattr("popcorn.selection.candidates._timings", lambda call, evidence, place: ([], place))
+    for name, nominee in (("float8_mlp", "popcorn:triton"), ("swiglu_mlp", None)):
+        spec = KERNELS[name].spec
+        case = usual_case(spec, dims_for(spec, 4096, spec.sizes.models[0]), "bfloat16", True)
+        case = case._replace(dtypes=case.dtypes | {"up_weight": "float32"}, autocast="bfloat16")
+        assert hopper.explain(name, case).nominee == nominee
 
 
 def test_every_ops_real_calls_have_a_short_case_of_their_kind_in_little_memory(monkeypatch):
