@@ -52,7 +52,8 @@ class Kernel:
         if self.fault == f"a dropped term in {name}":
             left, right = left[:, :-1], right[:-1]
         exact = left @ right
-        return (exact * (1 + self.noise * torch.randn_like(exact))).bfloat16()
+        # Equal sums err alike.
+        return (exact * (1 + self.noise * (4321 * torch.frexp(exact).mantissa).sin())).bfloat16()
 
     def float8_linear(self, x, weight, bias=None):
         return _Linear.apply(x, weight, self)
@@ -103,7 +104,6 @@ def verdict_on(name, function, thorough=True, dims=None, **changes):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_the_judge_accepts_another_statement_of_the_recipe_with_a_noisy_accumulator(name):
-    torch.manual_seed(0)
     verdict = verdict_on(name, getattr(Kernel(noise=1e-3), name))
     assert verdict.status == "pass", verdict.reason
 
