@@ -34,7 +34,7 @@ from popcorn.selection.explanation import Explanation
 if TYPE_CHECKING:
     from popcorn.bench.tune import tune
     from popcorn.call.freezing import freeze, load_frozen
-    from popcorn.hf import patch, unpatch
+    from popcorn.hf import patch, release_graphs, unpatch
 
 __version__ = "0.1.0"
 
@@ -79,6 +79,7 @@ __all__ = [
     "objective",
     "patch",
     "register_kernel",
+    "release_graphs",
     "set_objective",
     "trace",
     "tune",
@@ -90,6 +91,7 @@ _LATER = {
     "freeze": "popcorn.call.freezing",
     "load_frozen": "popcorn.call.freezing",
     "patch": "popcorn.hf",
+    "release_graphs": "popcorn.hf",
     "unpatch": "popcorn.hf",
     "tune": "popcorn.bench.tune",
 }

@@ -27,12 +27,8 @@ def attend(
             f"{type(module).__name__} builds a mask of its own: patch with attn=False, attn_varlen=False"
         )
     documents: Documents | None = options.pop(DOCUMENTS, None)
-    steady, softcap, keys = options.pop(STEADY, None), options.get("softcap"), k.shape[2]
-    if softcap is not None and module.config._attn_implementation == "sdpa":
-        _try_soft_cap(own)
-        softcap = None
-    # The mask that this stands in for takes its window from the config.
-    window, sinks = options.get("sliding_window") and module.config.sliding_window, options.get("s_aux")
+    steady, keys = options.pop(STEADY, None), k.shape[2]
+    window, softcap, sinks = window_cap_and_sinks(own, module, options)
     window = window if window and window < (keys if documents is None else documents.longest) else None
     if documents is not None and documents.dense and window is None:
         if steady is not None:
@@ -61,6 +57,15 @@ def attend(
     dtype = common_dtype(q, k, v)
     with torch.autocast(q.device.type, enabled=False):
         return run(None if sinks is None else sinks.to(dtype), *(each.to(dtype) for each in inputs))
+
+
+def window_cap_and_sinks(own: Callable[..., Any], module: Any, options: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """What `own` and its mask would make of an attention's options."""
+    if (softcap := options.get("softcap")) is not None and module.config._attn_implementation == "sdpa":
+        _try_soft_cap(own)
+        softcap = None
+    # The mask takes its window from the config.
+    return (options.get("sliding_window") and module.config.sliding_window) or None, softcap, options.get("s_aux")
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from torch.nn import Linear, Module
 
 from popcorn.call.recompute import Turn, current_region
 from popcorn.hf.lora_state import Adapted, read
-from popcorn.hf.stand_in import may_stand_in, stand_in
+from popcorn.hf.stand_in import may_stand_in, stand_in, together
 from popcorn.hf.swap import Forward, all_modules_have_hooks
 from popcorn.kernels import lora_linear, lora_mlp, lora_qkv
 from popcorn.nn.operand import operand_dtype
@@ -93,15 +93,11 @@ def _arguments(layers: Sequence[Adapted]) -> tuple[Any, ...]:
 
 
 def _shared_qkv(layers: Sequence[Adapted]) -> dict[str, Callable[[Tensor], Tensor]]:
-    """Whichever is called first computes all three, and the others collect their results."""
-    waiting: dict[int, tuple[Tensor, Tensor]] = {}
+    def project(x: Tensor) -> list[Tensor]:
+        results = lora_qkv(_operand(x), *_arguments(layers))
+        return [_biased(y, layer.bias) for y, layer in zip(results, layers, strict=True)]
 
-    def project(place: int, x: Tensor) -> Tensor:
-        if place not in waiting or waiting[place][0] is not x:
-            waiting.update({at: (x, y) for at, y in enumerate(lora_qkv(_operand(x), *_arguments(layers)))})
-        return _biased(waiting.pop(place)[1], layers[place].bias)
-
-    return {name: functools.partial(project, place) for place, name in enumerate(_QKV)}
+    return together(_QKV, project)
 
 
 def _stand_in(module: Module, adapted: Mapping[str, Adapted]) -> Module:

@@ -13,6 +13,7 @@ from popcorn.hf.batch import Order
 from popcorn.hf.documents import DOCUMENTS
 from popcorn.hf.layers import LAYOUTS
 from popcorn.hf.norms import relay_for
+from popcorn.hf.plans import meets_new_lengths, without_cudnn
 from popcorn.hf.rebind import rebound
 from popcorn.hf.relay import RELAY
 from popcorn.hf.swap import Forward
@@ -60,6 +61,12 @@ def base_forward(
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if type(handed := kwargs.get("attention_mask")) is Unbuilt:
             kwargs |= {name: value for name, value in handed.given.items() if name in kwargs}
+        if attn and meets_new_lengths(kwargs | {"input_ids": args[0]} if args else kwargs):
+            with without_cudnn():
+                return laid_out(self, *args, **kwargs)
+        return laid_out(self, *args, **kwargs)
+
+    def laid_out(self: Any, *args: Any, **kwargs: Any) -> Any:
         readable = attn_varlen and len(args) < 2 and not torch.compiler.is_compiling()
         if not (readable and (batch := Order.take(self, kwargs | {"input_ids": args[0]} if args else kwargs))):
             return run(self, *args, **kwargs)

@@ -12,6 +12,7 @@ from torch.nn import Embedding, Module
 from popcorn import ArgumentError
 from popcorn.hf import (
     attention,
+    decode,
     experts,
     forecast,
     head,
@@ -69,6 +70,7 @@ def patch(
     rms_norm_gated: bool = True,
     experts: bool = True,
     mixers: bool = True,
+    cuda_graphs: bool = False,
 ) -> PatchReport:
     """Changes this instance, in place. Each switch is named after its op; `add_rms_norm` follows `rms_norm` by default.
 
@@ -79,6 +81,7 @@ def patch(
     calls that need no mask.
     `mixers` dispatches the convolutions and recurrences of hybrid models.
     `lora` fuses PEFT's adapters into their projections, whether they are added before or after.
+    `cuda_graphs` replays the decoding step of `generate` over a cache that stays until `release_graphs`.
     Given a trainer, it patches its model and its reference model; `linear_logprobs` then serves TRL's losses.
     """
     switches = {
@@ -101,6 +104,7 @@ def patch(
         "rms_norm_gated": rms_norm_gated,
         "experts": experts,
         "mixers": mixers,
+        "cuda_graphs": cuda_graphs,
     }
     for name, value in switches.items():
         if not isinstance(value, bool):
@@ -121,6 +125,8 @@ def patch(
             "recognises, so nothing was changed; the layers in popcorn.nn can be put in by hand"
         )
     patcher.apply()
+    if cuda_graphs:
+        decode.switch_on(model, patcher.report)
     trainers.remember(model, options, patcher.report)
     forecast.announce(model, patcher.report)
     return patcher.report
@@ -134,6 +140,7 @@ def unpatch(model: Any) -> None:
         raise ArgumentError(f"unpatch: expected a model, got {type(model).__name__}")
     for module in model.modules():
         forecast.withdraw(module)
+        decode.forget(module)
         if swap.is_swapped(module):
             trainers.forget(module)
             swap.restore(module)

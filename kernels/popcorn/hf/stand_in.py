@@ -1,7 +1,7 @@
 """A copy of a module for one call, in which some of its layers are functions. Other threads still see the module."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +22,18 @@ def stand_in(module: Module, layers: Mapping[str, Callable[[Tensor], Any]]) -> M
         vars(copy)[name] = _Function(function)
         vars(copy)[name].layer = module._modules[name]
     return copy
+
+
+def together(names: Sequence[str], compute: Callable[[Tensor], Sequence[Tensor]]) -> dict[str, Callable[[Tensor], Any]]:
+    """Layers of one input. Whichever is called first computes them all, and the others collect their results."""
+    waiting: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def collect(place: int, x: Tensor) -> Tensor:
+        if place not in waiting or waiting[place][0] is not x:
+            waiting.update({at: (x, y) for at, y in enumerate(compute(x))})
+        return waiting.pop(place)[1]
+
+    return {name: functools.partial(collect, place) for place, name in enumerate(names)}
 
 
 def may_stand_in(attention: Any, functions: Mapping[str, Any]) -> bool:

@@ -58,6 +58,31 @@ def _rebuild(base: Any, stock: Any, maker: Maker, variant: tuple[Any, ...]) -> M
     return module
 
 
+@functools.cache
+def _extended(kind: Any, methods: Callable[[Any], dict[str, Any]]) -> type[Any]:
+    base, made = vars(kind).get("_popcorn_base", kind), vars(kind).get("_popcorn_recipe", ())
+    members = {"_popcorn_base": base, "_popcorn_recipe": made, "__module__": base.__module__, "__doc__": base.__doc__}
+
+    def reduce(self: Module, protocol: int) -> tuple[Any, ...]:
+        inner = kind.__reduce_ex__(self, protocol)[:2] if made else (kind.__new__, (kind,))
+        return _rebuild_extended, (*inner, methods), self.__getstate__()
+
+    if base.__reduce_ex__ is object.__reduce_ex__:
+        members["__reduce_ex__"] = reduce
+    return type(base.__name__, (kind,), members | methods(base))
+
+
+def _rebuild_extended(make: Callable[..., Module], arguments: tuple[Any, ...], methods: Any) -> Module:
+    """Pickles name this function and `methods`, so they cannot move."""
+    extend(module := make(*arguments), methods)
+    return module
+
+
+def extend(module: Any, methods: Callable[[Any], dict[str, Any]]) -> None:
+    """Gives it the methods made for its unpatched class, beside any new forward. `restore` undoes both."""
+    module.__class__ = _extended(module.__class__, methods)
+
+
 def is_swapped(module: Module) -> bool:
     return hasattr(type(module), "_popcorn_base")
 

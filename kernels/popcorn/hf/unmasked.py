@@ -60,7 +60,7 @@ def without_masks(base: Any, given: dict[str, Any], packing: bool) -> dict[str, 
     if DOCUMENTS in given:
         return {STEADY: _is_steady(base, shape)} if given[DOCUMENTS].dense else None
     cache, mask = cache_of(given), given.get("attention_mask")
-    if not (_is_understood(base, given, shape) and _grows(cache) and may_leave_out_masks(base)):
+    if not (_is_understood(base, given, shape) and grows(cache) and may_leave_out_masks(base)):
         return None
     past = 0 if cache is None else cache.get_seq_length()
     if mask is not None and not _hides_nothing(base.config, mask, shape, past):
@@ -85,7 +85,7 @@ def _is_understood(base: Any, given: dict[str, Any], shape: torch.Size) -> bool:
     )
 
 
-def _grows(cache: Any) -> bool:
+def grows(cache: Any) -> bool:
     kinds = () if cache is None else {type(cache), *map(type, getattr(cache, "layers", ()))}
     return all(kind.__module__ == _GROWING[0] and kind.__name__ in _GROWING[1:] for kind in kinds)
 

@@ -1,6 +1,6 @@
 """Popcorn's own Triton kernels, its recurrences in plain torch, and packed attention through torch's own kernel."""
 
-from popcorn.backends.popcorn import chunked, delta, lora, routed, state_space
+from popcorn.backends.popcorn import chunked, decode, delta, lora, routed, state_space
 from popcorn.backends.popcorn.releases import TUPLES
 from popcorn.declare.manifest import USUAL_FLOATS, Adapter, Caution, Manifest, absent, at_most, multiple_of, option_is
 from popcorn.evidence.environment import TRITON_DISTRIBUTIONS
@@ -44,6 +44,7 @@ MANIFEST = Manifest(
         *(Adapter(op, f"{module}:{op}") for module, ops in _OPS_BY_MODULE.items() for op in ops),
         Adapter("norm_rope", "norm_rotary:norm_rope", (at_most("head_dim", 1024), TUPLES), variant="triton"),
         *chunked.ADAPTERS,
+        *decode.ADAPTERS,
         *delta.ADAPTERS,
         *lora.ADAPTERS,
         *routed.ADAPTERS,

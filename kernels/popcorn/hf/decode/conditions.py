@@ -1,0 +1,83 @@
+"""Whether a model's step may be recorded, and what a recording takes for granted."""
+
+import types
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedConfig
+
+from popcorn.call.settings import settings
+from popcorn.hf import swap
+from popcorn.hf.mask import base_forward
+from popcorn.hf.tokenwise import documents_obstacle, is_tokenwise, may_use_documents
+from popcorn.hf.wrappers import links
+
+# A replay does the work of the last two.
+_LOOP = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_PLAIN_TENSORS = (nn.Parameter, Tensor)
+_AS_THEY_ARE = frozenset((bool, int, float, str, type(None), torch.dtype))
+
+
+def base_of(model: Any) -> Any:
+    bases = [each for each in model.modules() if swap.recipe(each)[:1] == (base_forward,)]
+    return bases[0] if len(bases) == 1 else None
+
+
+def obstacle(model: Any) -> str | None:
+    kind = getattr(model, "_popcorn_base", type(model))
+    if own := [name for name in _LOOP if name in vars(model) or getattr(kind, name) is not vars(GenerationMixin)[name]]:
+        return f"it has its own {own[0]}"
+    if model.config.is_encoder_decoder or (base := base_of(model)) is None:
+        return "it is not one stack of patched decoder layers"
+    if reason := documents_obstacle(base.config):
+        return reason
+    sharded = any(type(each).__module__.startswith("torch.distributed") for each in model.modules())
+    if sharded or any(type(each) not in _PLAIN_TENSORS for each in model.parameters()):
+        return "its weights are sharded or quantised"
+    if len({each.device for each in model.parameters()}) > 1:
+        return "its weights lie on several devices"
+    if _is_watched(model, base):
+        return "it has hooks, compiled parts or layers that are not known, which a replay would not run"
+    return None if may_use_documents(base) else "not all its attention can go without a mask"
+
+
+def _is_watched(model: Any, base: Any) -> bool:
+    wrapped = type(model).forward not in links(model.forward) or getattr(model.forward, "__self__", None) is not model
+    hooks = model._forward_hooks or model._forward_pre_hooks or swap.all_modules_have_hooks()
+    homes = ("torch.", "transformers.", "peft.", "popcorn.", type(base).__module__)
+    known = all(is_tokenwise(child, homes) for child in model.children())
+    return bool(wrapped or hooks or model._compiled_call_impl or not known)
+
+
+def assumptions(model: Any, device: torch.device) -> list[Any]:
+    """All that a step reads but the weights' values: where they lie, each module's settings, and torch's modes."""
+    found: list[Any] = [torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled()]
+    found.append(torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type))
+    _describe(model, found, set())
+    return found
+
+
+def dispatch_state() -> list[Any]:
+    """It changes when a call may come to run another kernel."""
+    routers = (each for each in list(settings.routers) if each._generation or each.scope.current())
+    return [settings.objective, {each.serial: (each._generation, each.scope.current()) for each in routers}]
+
+
+def _describe(value: Any, found: list[Any], seen: set[int]) -> None:
+    kind = type(value)
+    if kind in _PLAIN_TENSORS:
+        found += value.data_ptr(), value.dtype, value.shape, value.stride()
+    elif isinstance(value, dict | list | tuple):
+        for name, each in value.items() if isinstance(value, dict) else enumerate(value):
+            if type(each) in _AS_THEY_ARE:
+                found += name, each
+            elif not (isinstance(each, dict | set) and not each) and name != "generation_config":
+                found.append(name)
+                _describe(each, found, seen)
+    elif isinstance(value, nn.Module | PreTrainedConfig) and id(value) not in seen:
+        seen.add(id(value))
+        found.append(kind)
+        _describe(vars(value), found, seen)
+    else:
+        found.append(id(value.__func__ if kind is types.MethodType else value))

@@ -1,0 +1,184 @@
+"""Runs transformers' sampling loop on a stand-in for the model, whose call is a replay.
+
+The loop waits for the GPU after each token, to learn whether to stop. So the next step starts as soon as its token is
+chosen, on another stream, and the loop's Python and its wait go on beside it. After an early stop, one step is unused.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import StoppingCriteriaList
+from transformers.modeling_outputs import CausalLMOutput
+
+from popcorn.hf.decode import capture
+from popcorn.hf.decode.conditions import assumptions, dispatch_state, obstacle
+from popcorn.hf.decode.held import HELD, Held, Uncapturable
+from popcorn.hf.decode.step import Start, Step
+from popcorn.measure.faults import describe, is_sticky
+
+# A cache has room for this many new tokens, or for half as many again as it holds, and then grows.
+HEADROOM, CAPACITY_UNIT = 1024, 256
+_OTHER_LOOPS = {
+    "_beam_search": "beam search is not captured",
+    "_assisted_decoding": "assisted decoding is not captured",
+}
+
+
+def methods(stock: Any) -> dict[str, Any]:
+    """Pickles name this function and the next."""
+    return _methods(stock, True)
+
+
+def methods_rotating_apart(stock: Any) -> dict[str, Any]:
+    """For a model that works on its queries or keys after their rotation."""
+    return _methods(stock, False)
+
+
+def _methods(stock: Any, defers: bool) -> dict[str, Any]:
+    @functools.wraps(stock._sample)
+    def sample(self: Any, input_ids: Tensor, **given: Any) -> Any:
+        held, config = HELD.setdefault(self, Held()), given["generation_config"]
+        if given.get("synced_gpus") or config.is_assistant:
+            held.note("it generates in step with other ranks, or as another model's assistant")
+        elif not held.in_use.acquire(blocking=False):
+            held.note("another call of generate is using its cache")
+        else:
+            try:
+                return _Run(self, held, defers, given["stopping_criteria"]).sample(stock._sample, input_ids, given)
+            finally:
+                held.in_use.release()
+        return stock._sample(self, input_ids, **given)
+
+    def uncaptured(name: str) -> Any:
+        @functools.wraps(getattr(stock, name))
+        def loop(self: Any, *args: Any, **kwargs: Any) -> Any:
+            HELD.setdefault(self, Held()).note(_OTHER_LOOPS[name])
+            return getattr(stock, name)(self, *args, **kwargs)
+
+        return loop
+
+    return {"_sample": sample} | {name: uncaptured(name) for name in _OTHER_LOOPS}
+
+
+class _Recorded(Step):
+    def record(self, lane: capture.Lane, model: Any, defers: bool, start: Start) -> None:
+        self.lane, (self._replay, logits) = lane, lane.record(self.work(model, defers, start))
+        self.output = CausalLMOutput(logits=logits)  # type: ignore[arg-type]
+
+    def launch(self, tokens: Tensor) -> None:
+        self.tokens.copy_(tokens)
+        self._replay()
+
+
+class _Criteria(StoppingCriteriaList):  # type: ignore[misc]
+    """They are the first to see a new token."""
+
+    def __init__(self, own: Any, run: "_Run") -> None:
+        super().__init__(own)
+        self._own, self._run = own, run
+
+    def __call__(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        self._run.look_ahead(input_ids)
+        return self._own(input_ids, *args, **kwargs)
+
+
+class _Run:
+    """The model, as the loop of one call sees it. The prompt goes to the model itself."""
+
+    def __init__(self, model: Any, held: Held, defers: bool, criteria: Any) -> None:
+        self._model, self._held, self._defers = model, held, defers
+        self._most_tokens = criteria.max_length or torch.inf
+        self._step: _Recorded | None = None
+        self._is_refused = self._is_ahead = False
+        # The tokens in the cache once all steps that the loop has asked for are done, and those still to be chosen.
+        self._length = self._to_come = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def sample(self, loop: Any, input_ids: Tensor, given: dict[str, Any]) -> Any:
+        try:
+            return loop(self, input_ids, **given | {"stopping_criteria": _Criteria(given["stopping_criteria"], self)})
+        finally:
+            if self._step:
+                self._step.lane.join()
+                cache = self._start.cache
+                if given["generation_config"].return_dict_in_generate or getattr(cache, "_is_user_defined", False):
+                    self._step.cache.append_to(cache, self._start.length, self._length)
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self._step:
+            return {"input_ids": input_ids[:, -1:]}
+        return self._model.prepare_inputs_for_generation(input_ids, *args, **kwargs)
+
+    def _update_model_kwargs_for_generation(self, outputs: Any, model_kwargs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._step:
+            return model_kwargs
+        return self._model._update_model_kwargs_for_generation(outputs, model_kwargs, *args, **kwargs)
+
+    def look_ahead(self, input_ids: Tensor) -> None:
+        self._to_come = self._most_tokens - input_ids.shape[1]
+        if self._step and self._to_come > 0 and self._length < self._step.cache.capacity:
+            self._step.launch(input_ids[:, -1:])
+            self._is_ahead = True
+
+    def __call__(self, **given: Any) -> Any:
+        if not (self._step or self._is_refused):
+            self._begin(given)
+        if not (step := self._step):
+            return self._model(**given)
+        if not self._is_ahead:
+            if self._length == step.cache.capacity:
+                step, full = self._recorded(), step
+                step.take_over(full)
+                self._held.step = self._step = step
+            step.launch(given["input_ids"])
+        step.lane.join()
+        self._length, self._is_ahead = self._length + 1, False
+        return step.output
+
+    def _begin(self, given: dict[str, Any]) -> None:
+        try:
+            self._start = Start(given)
+            self._length = self._start.length
+            self._step = self._held_or_new()
+        except Uncapturable as error:
+            self._is_refused = True
+            return self._held.note(str(error))
+        self._held.note(None)
+        self._step.begin(self._start)
+
+    def _held_or_new(self) -> _Recorded:
+        held, start = self._held, self._start
+        key = start.layout, start.settings, assumptions(self._model, start.layout.device)
+        if held.key != (key, dispatch_state()):
+            held.step, held.refusal = None, obstacle(self._model)
+        if held.step and held.step.cache.capacity < self._capacity():
+            held.step = None
+        try:
+            held.step = held.step or (None if held.refusal else self._recorded())
+        except torch.OutOfMemoryError:
+            raise Uncapturable("the GPU has no room for a preallocated cache") from None
+        except Exception as error:
+            if is_sticky(error):
+                raise
+            held.refusal = str(error) if type(error) is Uncapturable else f"its capture raised {describe(error)}"
+        # Warming up may have checked a kernel.
+        held.key = key, dispatch_state()
+        if held.refusal:
+            raise Uncapturable(held.refusal)
+        step: _Recorded = held.step
+        return step
+
+    def _capacity(self) -> int:
+        room = int(max(1, min(self._to_come, max(HEADROOM, self._length // 2))))
+        return -(-(self._length + room) // CAPACITY_UNIT) * CAPACITY_UNIT
+
+    def _recorded(self) -> _Recorded:
+        lanes, layout = self._held.lanes, self._start.layout
+        lane = lanes[layout.device] = lanes.get(layout.device) or capture.Lane(layout.device)
+        step = _Recorded(layout, self._capacity())
+        step.record(lane, self._model, self._defers, self._start)
+        return step

@@ -1,0 +1,71 @@
+"""One token of every sequence. A step reads and advances only tensors that stay where they are."""
+
+from typing import Any
+
+from torch import Tensor
+
+from popcorn.hf.decode.cache import Layout, Preallocated
+from popcorn.hf.decode.held import Uncapturable
+from popcorn.hf.decode.twin import twin_call
+from popcorn.hf.documents import no_mask
+from popcorn.hf.packing import cache_of
+
+_TENSORS = ("input_ids", "position_ids", "attention_mask")
+_CACHES = ("cache", "past_key_values")
+
+
+class Start:
+    """What `generate` gives the model for its first step after the prompt. `settings` hold for all later steps."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.cache = cache_of(given)
+        self.layout = Layout.of(self.cache)
+        self.length: int = self.cache.get_seq_length(self.layout.used[0])
+        self.keyword = next(name for name in _CACHES if given.get(name) is self.cache)
+        self.settings = {name: value for name, value in given.items() if name not in (*_TENSORS, *_CACHES)}
+        for name, value in self.settings.items():
+            if not isinstance(value, int | None) or (value and name.startswith("output_")):
+                raise Uncapturable(f"it is called with {name}")
+        self.tokens: Tensor = given["input_ids"]
+        self.positions: Any = given.get("position_ids")
+        if self.tokens.shape != (self.layout.batch, 1) or self.positions is None or self.positions.dim() != 2:
+            raise Uncapturable("its step is not one token of each sequence, at one position")
+        self.padding = self._padding(given.get("attention_mask"))
+
+    def _padding(self, mask: Tensor | None) -> Tensor:
+        if mask is None:
+            return self.tokens.new_zeros(len(self.tokens))
+        real = mask != 0
+        if real.shape != (len(self.tokens), self.length + 1) or (real[:, :-1] > real[:, 1:]).any():
+            raise Uncapturable("its attention_mask hides more than padding on the left")
+        return (~real).sum(1)
+
+
+class Step:
+    """It holds no model, so it keeps no weights alive."""
+
+    def __init__(self, layout: Layout, capacity: int) -> None:
+        self.cache = Preallocated(layout, capacity)
+        self.tokens, self.positions = (self.cache.ends.new_zeros(layout.batch, 1) for _ in range(2))
+
+    def work(self, model: Any, defers: bool, start: Start) -> Any:
+        """The function that takes a step, and returns its logits."""
+        call, given = twin_call(model, defers), {**start.settings, start.keyword: self.cache}
+        given |= dict(zip(_TENSORS, (self.tokens, self.positions, no_mask(self.tokens.device)), strict=True))
+
+        def take_step() -> Tensor:
+            logits: Tensor = call(**given).logits
+            self.cache.store_newest()
+            self.positions += 1
+            return logits
+
+        return take_step
+
+    def begin(self, start: Start) -> None:
+        self.cache.take(start.cache, start.padding, start.length)
+        self.positions.copy_(start.positions)
+
+    def take_over(self, earlier: "Step") -> None:
+        """From one whose cache is full."""
+        self.cache.take(earlier.cache, earlier.cache.starts, earlier.cache.capacity)
+        self.positions.copy_(earlier.positions)
