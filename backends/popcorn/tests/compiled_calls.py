@@ -9,7 +9,9 @@ OFFERED = [
     if not adapter.plain_torch
 ]
 ATTENTION = ("attn", "attn_varlen")
-SLOW_TO_COMPILE = (*ATTENTION, "norm_rope", "experts", "gated_delta_rule", "causal_conv1d", "mamba2_scan")
+# These have no backward.
+DECODING = ("decode_attn", "decode_glu", "decode_qkv")
+SLOW_TO_COMPILE = (*ATTENTION, *DECODING, "norm_rope", "experts", "gated_delta_rule", "causal_conv1d", "mamba2_scan")
 NORMS = ("rms_norm", "add_rms_norm", "layer_norm", "rms_norm_gated")
 LIKE_ANOTHER = ("geglu", "rotary_embedding", "selective_log_softmax", "attn")
 MIXED, FLOAT32 = ("bfloat16", "bfloat16", "float32"), ("float32",) * 3
@@ -26,7 +28,9 @@ def thin(spec, tokens, **fixed):
 def usual(spec):
     """A model's training step and, where that has kernels of its own, its decoding and a row wider than any tile."""
     dims = thin(spec, 48 if spec.name in SLOW_TO_COMPILE else 4)
-    yield usual_case(spec, dims, "bfloat16", True)
+    yield usual_case(spec, dims, "bfloat16", spec.name not in DECODING)
+    if spec.name in DECODING:
+        yield usual_case(spec, thin(spec, 1), "bfloat16", False)
     if len(spec.dims) == 2:
         yield usual_case(spec, dims | {spec.widths[0]: 40000}, "float32", True)
     if "states" in spec.dims:
@@ -48,6 +52,10 @@ def sizes(spec):
     match spec.name:
         case "attn" | "attn_varlen":
             return [(48, {"q_heads": 2, "kv_heads": 1, "head_dim": width}) for width in (256, 128, 64)]
+        case "decode_attn":
+            return [(1, {"q_heads": 64, "kv_heads": 1, "head_dim": width}) for width in (256, 128, 64)]
+        case "decode_glu" | "decode_qkv":
+            return [(tokens, {"hidden": 4096}) for tokens in (64, 32, 16, 1)]
         case "gated_delta_rule":
             widths = (256, 512), (128, 128), (64, 64), (255, 67)
             return [(48, {"heads": 1, "value_heads": 2, "key_dim": k, "value_dim": v}) for k, v in widths]
@@ -77,8 +85,10 @@ def mixed(spec, tokens, fixed, mix, present, grad=True):
     changes = {param.name: present for param in spec.tensors if param.optional}
     if present and spec.name == "experts":
         changes |= GPT_OSS
-    if present and spec.name in ATTENTION:
+    if present and spec.name in (*ATTENTION, "decode_attn"):
         changes["softcap"] = 30.0
+    if spec.name in DECODING:
+        return usual_case(spec, thin(spec, tokens, **fixed), mix[0], False, changes)
     case = usual_case(spec, thin(spec, tokens, **fixed), "float32", grad, changes)
     floats = [param for param in spec.present(case) if param.floating]
     dtypes = {param.name: mix[1 if spec.has_length(param) else 2] for param in floats} | {floats[0].name: mix[0]}
@@ -138,13 +148,16 @@ def lengths(spec):
                 fixed = {"heads": number}
             case "causal_conv1d":
                 fixed = {"channels": 64 * number}
+            case "decode_attn":
+                fixed = {"q_heads": 2, "kv_heads": 1, "batch": tokens, "capacity": number**2}
+                changes = {"window_size": None if number == 2 else number}
             case "rope":
                 fixed = {"q_heads": 4, "kv_heads": 2}
             case "rms_norm" | "add_rms_norm" | "swiglu" | "geglu" | "linear_cross_entropy" | "linear_logprobs":
                 fixed = dict.fromkeys(spec.widths, 256)
             case _:
                 return
-        yield usual_case(spec, thin(spec, tokens, **fixed), "bfloat16", True, changes)
+        yield usual_case(spec, thin(spec, tokens, **fixed), "bfloat16", spec.name not in DECODING, changes)
 
 
 CALLS = {calls.__name__: calls for calls in (usual, quick, checks, worst, sweep, lengths)}

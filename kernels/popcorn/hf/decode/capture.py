@@ -22,15 +22,16 @@ class Lane:
         self._stream = torch.cuda.Stream(device)
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
-        """Runs it twice, and records a third call. Gives what starts a replay, and the tensor that each one fills."""
-        try:
-            with self._after_the_caller():
-                # Kernels are checked and compiled here, which cannot happen in a capture.
-                work()
-                _refuse_waits(work)
-                graph, result = _captured(work)
-        finally:
-            self.join()
+        """Runs it twice, and records a third call. Gives what starts a replay, and the tensor that each one fills.
+
+        Drop an earlier recording first: torch may free the stream's cuBLAS workspace with it.
+        """
+        # Kernels are checked and compiled here, which cannot happen in a capture.
+        work()
+        _refuse_waits(work)
+        with self._after_the_caller():
+            graph, result = _captured(work)
+        self.join()
 
         def start() -> None:
             with self._after_the_caller():
@@ -81,7 +82,9 @@ def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
         # A weight that autocast has cast already would be read from that copy for ever.
         torch.clear_autocast_cache()
         # Other threads, such as a data loader's, may go on allocating.
-        graph.capture_begin(capture_error_mode="thread_local")
+        # What this makes for the random generator must also serve captures outside inference mode.
+        with torch.inference_mode(False):
+            graph.capture_begin(capture_error_mode="thread_local")
         try:
             yield
         finally:

@@ -64,12 +64,12 @@ def _methods(stock: Any, defers: bool) -> dict[str, Any]:
 
 class _Recorded(Step):
     def record(self, lane: capture.Lane, model: Any, defers: bool, start: Start) -> None:
-        self.lane, (self._replay, logits) = lane, lane.record(self.work(model, defers, start))
-        self.output = CausalLMOutput(logits=logits)  # type: ignore[arg-type]
+        self.lane, (self.replay, logits) = lane, lane.record(self.work(model, defers, start))
+        self.output = CausalLMOutput(logits=logits)
 
     def launch(self, tokens: Tensor) -> None:
         self.tokens.copy_(tokens)
-        self._replay()
+        self.replay()
 
 
 class _Criteria(StoppingCriteriaList):  # type: ignore[misc]
@@ -93,7 +93,7 @@ class _Run:
         self._step: _Recorded | None = None
         self._is_refused = self._is_ahead = False
         # The tokens in the cache once all steps that the loop has asked for are done, and those still to be chosen.
-        self._length = self._to_come = 0
+        self._length, self._to_come = 0, 0.0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -102,11 +102,12 @@ class _Run:
         try:
             return loop(self, input_ids, **given | {"stopping_criteria": _Criteria(given["stopping_criteria"], self)})
         finally:
-            if self._step:
-                self._step.lane.join()
+            step, self._step = self._step, None
+            if step:
+                step.lane.join()
                 cache = self._start.cache
                 if given["generation_config"].return_dict_in_generate or getattr(cache, "_is_user_defined", False):
-                    self._step.cache.append_to(cache, self._start.length, self._length)
+                    step.cache.append_to(cache, self._start.length, self._length)
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self._step:
@@ -131,13 +132,19 @@ class _Run:
             return self._model(**given)
         if not self._is_ahead:
             if self._length == step.cache.capacity:
-                step, full = self._recorded(), step
-                step.take_over(full)
-                self._held.step = self._step = step
+                step = self._grown(step)
             step.launch(given["input_ids"])
         step.lane.join()
         self._length, self._is_ahead = self._length + 1, False
         return step.output
+
+    def _grown(self, full: _Recorded) -> _Recorded:
+        self._held.step = None
+        del full.replay
+        step = self._recorded()
+        step.take_over(full)
+        self._held.step = self._step = step
+        return step
 
     def _begin(self, given: dict[str, Any]) -> None:
         try:

@@ -34,7 +34,8 @@ def _twin(module: Any, defers: bool) -> Any:
     twin, (maker, *variant) = stand_in(module, {}), own_recipe(module) or (None,)
     vars(twin).pop("forward", None)
     if maker is attention_forward:
-        forward = _attention_forward(stock_class(module), defers, *variant)
+        stock: Any = stock_class(module)
+        forward = _attention_forward(stock, defers, *variant)
         vars(twin)["forward"] = functools.partial(forward, stand_in(module, _projections(module)))
     elif maker is mlp_forward and variant[-1] == MlpForm() and _is_plain_mlp(module):
         vars(twin)["forward"] = functools.partial(_mlp, module, variant[0])
