@@ -67,7 +67,7 @@ def cache_of(result):
     return next(value for value in result.values() if isinstance(value, transformers.Cache))
 
 
-@pytest.mark.parametrize("kind", sorted(CONFIGS.keys() - {"phi3"}))
+@pytest.mark.parametrize("kind", CONFIGS)
 def test_each_step_gives_the_stock_logits_and_the_stock_cache_comes_back(kind, events):
     stock, patched, report = switched(build(kind))
     expected, found = map(cache_of, assert_same(stock, patched))
@@ -118,6 +118,13 @@ def test_sampling_processors_stopping_and_streaming_are_transformers_own(models,
     for model, streamer in zip(models, streams, strict=True):
         generated(model, prompts([4]), streamer=streamer, **options | {"num_return_sequences": 1})
     assert len(streams[0]) > 3 and [each.tolist() for each in streams[0]] == [each.tolist() for each in streams[1]]
+
+
+def test_no_step_runs_ahead_of_the_last_learned_position(events):
+    config = transformers.GPT2Config(n_positions=9, n_embd=16, n_layer=1, n_head=2, vocab_size=131, pad_token_id=0)
+    stop = [lambda input_ids, scores: torch.tensor([input_ids.shape[1] > 9])]
+    assert_same(*switched(transformers.GPT2LMHeadModel(config))[:2], prompts([7]), stopping_criteria=stop)
+    assert events.count("replay") == 2
 
 
 def test_one_recording_serves_other_prompts_and_a_full_cache_grows(models, events, monkeypatch):
@@ -240,16 +247,16 @@ def test_what_cannot_be_captured_runs_as_before_and_the_report_says_why(events, 
     assert "cuda_graphs" not in report.left
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes", "reason"),
-    [
-        ("phi3", {}, "its own prepare_inputs_for_generation"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "follows the batch's length"),
-    ],
-)
-def test_a_model_that_cannot_be_captured_is_named_by_the_patch(kind, changes, reason):
-    stock, patched, report = switched(build(kind, **changes))
-    assert reason in report.left["cuda_graphs"][""] and "cuda_graphs" not in report.replaced
+def test_a_model_that_drops_its_cache_partway_goes_on_as_before(events):
+    stock, patched, _ = switched(build("phi3", original_max_position_embeddings=9))
+    with pytest.warns(popcorn.FallbackWarning, match="partway"):
+        assert_same(stock, patched)
+    assert "replay" in events
+
+
+def test_a_model_that_cannot_be_captured_is_named_by_the_patch():
+    stock, patched, report = switched(build(rope_parameters={"rope_type": "dynamic", "factor": 2.0}))
+    assert "follows the batch's length" in report.left["cuda_graphs"][""] and "cuda_graphs" not in report.replaced
     assert_same(stock, patched)
 
 

@@ -13,8 +13,7 @@ from popcorn.hf.mask import base_forward
 from popcorn.hf.tokenwise import documents_obstacle, is_tokenwise, may_use_documents
 from popcorn.hf.wrappers import links
 
-# A replay does the work of the last two.
-_LOOP = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+PREPARE = "prepare_inputs_for_generation"
 _PLAIN_TENSORS = (nn.Parameter, Tensor)
 _AS_THEY_ARE = frozenset((bool, int, float, str, type(None), torch.dtype))
 
@@ -24,10 +23,16 @@ def base_of(model: Any) -> Any:
     return bases[0] if len(bases) == 1 else None
 
 
-def obstacle(model: Any) -> str | None:
+def has_own(model: Any, method: str) -> bool:
     kind = getattr(model, "_popcorn_base", type(model))
-    if own := [name for name in _LOOP if name in vars(model) or getattr(kind, name) is not vars(GenerationMixin)[name]]:
-        return f"it has its own {own[0]}"
+    return method in vars(model) or getattr(kind, method) is not vars(GenerationMixin)[method]
+
+
+def obstacle(model: Any) -> str | None:
+    own = [name for name in ("_sample", "_update_model_kwargs_for_generation") if has_own(model, name)]
+    # PEFT sets this one, to add its virtual tokens.
+    if own or PREPARE in vars(model):
+        return f"it has its own {[*own, PREPARE][0]}"
     if model.config.is_encoder_decoder or (base := base_of(model)) is None:
         return "it is not one stack of patched decoder layers"
     if reason := documents_obstacle(base.config):

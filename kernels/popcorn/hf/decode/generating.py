@@ -13,7 +13,7 @@ from transformers import StoppingCriteriaList
 from transformers.modeling_outputs import CausalLMOutput
 
 from popcorn.hf.decode import capture
-from popcorn.hf.decode.conditions import assumptions, dispatch_state, obstacle
+from popcorn.hf.decode.conditions import PREPARE, assumptions, dispatch_state, has_own, obstacle
 from popcorn.hf.decode.held import HELD, Held, Uncapturable
 from popcorn.hf.decode.step import Start, Step
 from popcorn.measure.faults import describe, is_sticky
@@ -90,8 +90,11 @@ class _Run:
     def __init__(self, model: Any, held: Held, defers: bool, criteria: Any) -> None:
         self._model, self._held, self._defers = model, held, defers
         self._most_tokens = criteria.max_length or torch.inf
+        self._positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or torch.inf
         self._step: _Recorded | None = None
         self._is_refused = self._is_ahead = False
+        # transformers' own way from one step's inputs to the next is in the replay. Any other is run, and watched.
+        self._is_watched = has_own(model, PREPARE)
         # The tokens in the cache once all steps that the loop has asked for are done, and those still to be chosen.
         self._length, self._to_come = 0, 0.0
 
@@ -102,26 +105,32 @@ class _Run:
         try:
             return loop(self, input_ids, **given | {"stopping_criteria": _Criteria(given["stopping_criteria"], self)})
         finally:
-            step, self._step = self._step, None
-            if step:
-                step.lane.join()
-                cache = self._start.cache
-                if given["generation_config"].return_dict_in_generate or getattr(cache, "_is_user_defined", False):
-                    step.cache.append_to(cache, self._start.length, self._length)
+            if self._step:
+                is_given = getattr(self._start.cache, "_is_user_defined", False)
+                self._end(self._step, is_given or given["generation_config"].return_dict_in_generate)
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self._step:
+        if self._step and not self._is_watched:
             return {"input_ids": input_ids[:, -1:]}
-        return self._model.prepare_inputs_for_generation(input_ids, *args, **kwargs)
+        prepare = functools.partial(self._model.prepare_inputs_for_generation, input_ids, *args, **kwargs)
+        if self._step:
+            try:
+                self._start.require_alike(given := prepare())
+                return given
+            except Uncapturable as error:
+                self._end(self._step, True)
+                self._refuse(error)
+        return prepare()
 
     def _update_model_kwargs_for_generation(self, outputs: Any, model_kwargs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._step:
+        if self._step and not self._is_watched:
             return model_kwargs
         return self._model._update_model_kwargs_for_generation(outputs, model_kwargs, *args, **kwargs)
 
     def look_ahead(self, input_ids: Tensor) -> None:
         self._to_come = self._most_tokens - input_ids.shape[1]
-        if self._step and self._to_come > 0 and self._length < self._step.cache.capacity:
+        # A step that is never asked for must not read past a table of learned positions.
+        if self._step and self._to_come > 0 and self._length < min(self._step.cache.capacity, self._positions):
             self._step.launch(input_ids[:, -1:])
             self._is_ahead = True
 
@@ -152,10 +161,19 @@ class _Run:
             self._length = self._start.length
             self._step = self._held_or_new()
         except Uncapturable as error:
-            self._is_refused = True
-            return self._held.note(str(error))
+            return self._refuse(error)
         self._held.note(None)
         self._step.begin(self._start)
+
+    def _refuse(self, error: Uncapturable) -> None:
+        self._is_refused = True
+        self._held.note(str(error))
+
+    def _end(self, step: _Recorded, cache_is_needed: bool) -> None:
+        self._step = None
+        step.lane.join()
+        if cache_is_needed:
+            step.cache.append_to(self._start.cache, self._start.length, self._length)
 
     def _held_or_new(self) -> _Recorded:
         held, start = self._held, self._start

@@ -14,6 +14,14 @@ _TENSORS = ("input_ids", "position_ids", "attention_mask")
 _CACHES = ("cache", "past_key_values")
 
 
+def _settings(given: dict[str, Any]) -> dict[str, Any]:
+    settings = {name: value for name, value in given.items() if name not in (*_TENSORS, *_CACHES)}
+    for name, value in settings.items():
+        if not isinstance(value, int | None) or (value and name.startswith("output_")):
+            raise Uncapturable(f"it is called with {name}")
+    return settings | {"return_dict": True}
+
+
 class Start:
     """What `generate` gives the model for its first step after the prompt. `settings` hold for all later steps."""
 
@@ -22,15 +30,18 @@ class Start:
         self.layout = Layout.of(self.cache)
         self.length: int = self.cache.get_seq_length(self.layout.used[0])
         self.keyword = next(name for name in _CACHES if given.get(name) is self.cache)
-        self.settings = {name: value for name, value in given.items() if name not in (*_TENSORS, *_CACHES)}
-        for name, value in self.settings.items():
-            if not isinstance(value, int | None) or (value and name.startswith("output_")):
-                raise Uncapturable(f"it is called with {name}")
+        self.settings = _settings(given)
         self.tokens: Tensor = given["input_ids"]
         self.positions: Any = given.get("position_ids")
         if self.tokens.shape != (self.layout.batch, 1) or self.positions is None or self.positions.dim() != 2:
             raise Uncapturable("its step is not one token of each sequence, at one position")
         self.padding = self._padding(given.get("attention_mask"))
+
+    def require_alike(self, given: dict[str, Any]) -> None:
+        """Raises unless a later step is called as this one was."""
+        same_cache = cache_of(given) is self.cache and given["input_ids"].shape == self.tokens.shape
+        if not (same_cache and _settings(given) == self.settings):
+            raise Uncapturable("it changed its inputs or its cache partway")
 
     def _padding(self, mask: Tensor | None) -> Tensor:
         if mask is None:
