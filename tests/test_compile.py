@@ -8,6 +8,7 @@ import torch
 
 from popcorn import KERNELS
 from popcorn.backends.popcorn import MANIFEST, delta, routed
+from popcorn.declare.manifest import FORWARD_ONLY
 from popcorn.declare.plan import check_cases, dims_for, usual_case
 from popcorn.declare.samples import draw
 from popcorn.kernels._attention_limits import HALF_PRECISION
@@ -21,7 +22,7 @@ READ_ON_THE_HOST = ("attn_varlen", "momoe", "experts")
 CALLS = [(name, None) for name in KERNELS] + [
     (each.op, f"popcorn:{each.variant}" if each.variant else "popcorn")
     for each in MANIFEST.adapters
-    if not any(limit in each.limits for limit in (HALF_PRECISION, routed.IN_BFLOAT16, delta.IN_HALF))
+    if not any(limit in each.limits for limit in (FORWARD_ONLY, HALF_PRECISION, routed.IN_BFLOAT16, delta.IN_HALF))
 ]
 FIRST_PARTY = {each.op for each in MANIFEST.adapters}
 

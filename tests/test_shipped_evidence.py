@@ -29,7 +29,7 @@ SWEPT = [
     *("rope", "rotary_embedding", "cross_entropy", "linear_cross_entropy", "selective_log_softmax"),
 ]
 # Ops that docs/limits.md names as not yet measured in their present form. A test fails once one of them is.
-UNMEASURED = ["experts", "gated_delta_rule", "mamba2_scan"]
+UNMEASURED = ["decode_attn", "decode_glu", "decode_qkv", "experts", "gated_delta_rule", "mamba2_scan"]
 
 
 @pytest.fixture

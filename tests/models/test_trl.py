@@ -7,6 +7,7 @@ import pickle
 import datasets
 import peft
 import pytest
+import recorder
 import tokenizers
 import torch
 import transformers
@@ -123,6 +124,14 @@ def test_losses_metrics_and_gradients_are_trls_own(make, method, early, settings
     assert "linear_logprobs" in ops and report.replaced["linear_logprobs"] == [f"{method}Trainer"]
     assert "linear_cross_entropy" not in ops | report.replaced.keys() and "cross_entropy" not in report.replaced
     assert "attn_varlen" in ops or settings.get("kind") == "gemma2"
+
+
+def test_grpo_samples_from_one_recorded_step_while_it_trains(make, monkeypatch):
+    monkeypatch.setattr("popcorn.hf.decode.capture.Lane", recorder.Lane)
+    monkeypatch.setattr(recorder.Lane, "events", [], raising=False)
+    report = popcorn.patch(patched := make("GRPO", lora={"r": 3}, max_steps=3), cuda_graphs=True)
+    assert_trains_alike(patched, make("GRPO", lora={"r": 3}, max_steps=3))
+    assert "cuda_graphs" not in report.left and recorder.Lane.events.count("record") == 1
 
 
 @pytest.mark.parametrize("method", ["SFT", "GRPO"])

@@ -20,6 +20,8 @@ from popcorn.hf.swap import Forward
 from popcorn.hf.unmasked import HARMLESS, without_masks
 
 MASK = "create_causal_mask"
+# The keyword under which a decoding step hands down a copy of the base model, which runs in its place.
+TWIN = "popcorn_twin"
 # Earlier releases spell the embeddings another way.
 _ALWAYS_GIVEN = ("config", "inputs_embeds", "input_embeds", "position_ids", "cache_position")
 _POSITIONS = ("position_ids", "cache_position")
@@ -59,6 +61,7 @@ def base_forward(
     unpacked = rebound(original, create_causal_mask=mask) if causal_mask else original
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self = kwargs.pop(TWIN, self)
         if type(handed := kwargs.get("attention_mask")) is Unbuilt:
             kwargs |= {name: value for name, value in handed.given.items() if name in kwargs}
         if attn and meets_new_lengths(kwargs | {"input_ids": args[0]} if args else kwargs):

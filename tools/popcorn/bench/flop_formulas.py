@@ -51,6 +51,12 @@ def _packed(case: Case) -> int:
     return _attention(case, (count - longer) * short + longer * long)
 
 
+def _cached(case: Case) -> int:
+    """A case does not hold the spans, so its cache counts as full."""
+    pairs = _pairs(1, case.dims["capacity"] + 1, True, case.options["window_size"])
+    return _attention(case, case.dims["batch"] * pairs)
+
+
 def _neighbourhood(case: Case) -> int:
     dims = case.dims
     reach = dims["kernel_size"] // 2
@@ -89,6 +95,7 @@ def _routed(case: Case) -> int:
 FORMULAS: dict[str, Callable[[Case], int]] = {
     **dict.fromkeys(("attn", "forgetting_attn", "wall_attn", "based", "rebased"), _masked),
     "attn_varlen": _packed,
+    "decode_attn": _cached,
     "neighborhood_attn": _neighbourhood,
     "nsa_compression": _finished_blocks,
     "multi_token_attention": _convolved,

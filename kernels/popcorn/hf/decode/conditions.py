@@ -1,6 +1,6 @@
 """Whether a model's step may be recorded, and what a recording takes for granted."""
 
-import types
+from numbers import Number
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from popcorn.hf.wrappers import links
 PREPARE = "prepare_inputs_for_generation"
 _PLAIN_TENSORS = (nn.Parameter, Tensor)
 _AS_THEY_ARE = frozenset((bool, int, float, str, type(None), torch.dtype))
+_UNREAD = ("generation_config", "_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks")
 
 
 def base_of(model: Any) -> Any:
@@ -48,7 +49,7 @@ def obstacle(model: Any) -> str | None:
 
 
 def _is_watched(model: Any, base: Any) -> bool:
-    wrapped = type(model).forward not in links(model.forward) or getattr(model.forward, "__self__", None) is not model
+    wrapped = type(model).forward not in links(model.forward)
     hooks = model._forward_hooks or model._forward_pre_hooks or swap.all_modules_have_hooks()
     homes = ("torch.", "transformers.", "peft.", "popcorn.", type(base).__module__)
     known = all(is_tokenwise(child, homes) for child in model.children())
@@ -73,11 +74,16 @@ def _describe(value: Any, found: list[Any], seen: set[int]) -> None:
     kind = type(value)
     if kind in _PLAIN_TENSORS:
         found += value.data_ptr(), value.dtype, value.shape, value.stride()
-    elif isinstance(value, dict | list | tuple):
+    elif isinstance(value, dict | list | tuple | set):
         for name, each in value.items() if isinstance(value, dict) else enumerate(value):
             if type(each) in _AS_THEY_ARE:
                 found += name, each
-            elif not (isinstance(each, dict | set) and not each) and name != "generation_config":
+            elif name in _UNREAD or (isinstance(each, dict | set) and not each):
+                continue
+            elif name == "_forward_hooks":
+                # Each time checkpointing is switched on, as GRPO does after generating, it adds the same hook again.
+                found.append({*map(_identity, each.values())})
+            else:
                 found.append(name)
                 _describe(each, found, seen)
     elif isinstance(value, nn.Module | PreTrainedConfig) and id(value) not in seen:
@@ -85,4 +91,9 @@ def _describe(value: Any, found: list[Any], seen: set[int]) -> None:
         found.append(kind)
         _describe(vars(value), found, seen)
     else:
-        found.append(id(value.__func__ if kind is types.MethodType else value))
+        found.append(_identity(value))
+
+
+def _identity(value: Any) -> Any:
+    """Never an object that could keep the model alive."""
+    return value if isinstance(value, Number) else id(getattr(value, "__code__", value))

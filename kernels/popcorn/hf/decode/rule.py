@@ -36,7 +36,7 @@ def apply(model: Any, name: str, report: PatchReport) -> None:
 
 def _may_defer_rotation(model: Any) -> bool:
     """Raises if the step is wrong either way."""
-    small = Miniature(model, lambda real, copy: None, layers_of(base_of(model)))
+    small = Miniature(model, lambda real, copy: None, layers_of(base := base_of(model)))
     copy = small.copy.eval()
     ids, real, _ = small.batch(_PROMPT + _STEPS, -_STEPS - 2)
     positions = (real.cumsum(1) - 1).clamp(min=0)
@@ -66,8 +66,11 @@ def _may_defer_rotation(model: Any) -> bool:
         raise Uncapturable("a small copy of the model does not decode on a CPU")
     start = Start(call(_PROMPT, _PROMPT + 1, prompt()))
     for module, its_copy in small.copy_of.pairs():
-        if (made := swap.recipe(module))[:1] == (attention_forward,) and type(its_copy) is swap.stock_class(module):
-            swap.swap(its_copy, type(its_copy), *made[:3], False, False)
+        made = swap.recipe(module)
+        if made[:1] == (attention_forward,):
+            swap.swap(its_copy, swap.stock_class(its_copy), *made[:3], False, False)
+        elif module is base:
+            swap.swap(its_copy, swap.stock_class(its_copy), *made)
     for defers in (True, False):
         if alike(observe(lambda: stepped(defers), ()), truth, TOLERANCE):  # noqa: B023
             return defers

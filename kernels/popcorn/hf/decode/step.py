@@ -1,13 +1,16 @@
 """One token of every sequence. A step reads and advances only tensors that stay where they are."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from popcorn.hf.decode.cache import Layout, Preallocated
+from popcorn.hf.decode.conditions import base_of
 from popcorn.hf.decode.held import Uncapturable
-from popcorn.hf.decode.twin import twin_call
+from popcorn.hf.decode.twin import twin_of
 from popcorn.hf.documents import no_mask
+from popcorn.hf.mask import TWIN
 from popcorn.hf.packing import cache_of
 
 _TENSORS = ("input_ids", "position_ids", "attention_mask")
@@ -59,13 +62,13 @@ class Step:
         self.cache = Preallocated(layout, capacity)
         self.tokens, self.positions = (self.cache.ends.new_zeros(layout.batch, 1) for _ in range(2))
 
-    def work(self, model: Any, defers: bool, start: Start) -> Any:
+    def work(self, model: Any, defers: bool, start: Start) -> Callable[[], Tensor]:
         """The function that takes a step, and returns its logits."""
-        call, given = twin_call(model, defers), {**start.settings, start.keyword: self.cache}
+        given = {**start.settings, start.keyword: self.cache, TWIN: twin_of(base_of(model), defers)}
         given |= dict(zip(_TENSORS, (self.tokens, self.positions, no_mask(self.tokens.device)), strict=True))
 
         def take_step() -> Tensor:
-            logits: Tensor = call(**given).logits
+            logits: Tensor = model(**given).logits
             self.cache.store_newest()
             self.positions += 1
             return logits

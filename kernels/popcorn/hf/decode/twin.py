@@ -1,4 +1,4 @@
-"""A model's twin for one decoding step: the same weights and code, with its attentions and MLPs on the decoding ops."""
+"""A base model's twin for decoding: the same weights and code, with its attentions and MLPs on the decoding ops."""
 
 import functools
 from collections.abc import Callable
@@ -23,12 +23,8 @@ from popcorn.nn.operand import operand_dtype
 _QKV = ("q_proj", "k_proj", "v_proj")
 
 
-def twin_call(model: Any, defers: bool) -> Callable[..., Any]:
-    """With `defers`, the rotation is left to attention's kernel. A wrapper on the instance, such as autocast, runs."""
-    return functools.partial(model.forward.__func__, _twin(model, defers))
-
-
-def _twin(module: Any, defers: bool) -> Any:
+def twin_of(module: Any, defers: bool) -> Any:
+    """With `defers`, the rotation is left to attention's kernel."""
     if module is None or not module._modules:
         return module
     twin, (maker, *variant) = stand_in(module, {}), own_recipe(module) or (None,)
@@ -40,7 +36,7 @@ def _twin(module: Any, defers: bool) -> Any:
     elif maker is mlp_forward and variant[-1] == MlpForm() and _is_plain_mlp(module):
         vars(twin)["forward"] = functools.partial(_mlp, module, variant[0])
     else:
-        vars(twin)["_modules"] = {name: _twin(child, defers) for name, child in module._modules.items()}
+        vars(twin)["_modules"] = {name: twin_of(child, defers) for name, child in module._modules.items()}
     return twin
 
 

@@ -89,11 +89,12 @@ def _use(**changes: object) -> Use:
             "long": heads(2, 2, 64) | {"batch": 1, "capacity": 9000},
             "broad": heads(20, 1, 256) | {"batch": 1, "capacity": 150},
             "many": heads(16, 16, 16) | {"batch": 4100, "capacity": 3},
+            "far": {"batch": 1},
             **NO_WIDE_ROWS,
         },
         tokens=BATCHES,
         uses=[
-            Use({}, grad=False, float16=True, far={"batch": 1, "capacity": FAR}),
+            Use({}, grad=False, float16=True, far={"capacity": FAR}),
             _use(window_size=48),
             # Gemma 2's and gpt-oss's layers.
             _use(softcap=50.0),
