@@ -24,7 +24,7 @@ CALLS = [(name, None) for name in KERNELS] + [
     for each in MANIFEST.adapters
     if not any(limit in each.limits for limit in (FORWARD_ONLY, HALF_PRECISION, routed.IN_BFLOAT16, delta.IN_HALF))
 ]
-FIRST_PARTY = {each.op for each in MANIFEST.adapters}
+FIRST_PARTY = {each.op for each in MANIFEST.adapters if FORWARD_ONLY not in each.limits}
 
 
 def calls(is_quick):

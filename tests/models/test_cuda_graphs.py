@@ -1,6 +1,7 @@
 """`generate` under `cuda_graphs=True`, with a recorder in the graph's place."""
 
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -20,6 +21,8 @@ pytestmark = [
     pytest.mark.filterwarnings("error::popcorn.FallbackWarning"),
 ]
 REAL_LANE = capture.Lane
+QUICK = ("mistral", "gemma3_text")
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +70,7 @@ def cache_of(result):
     return next(value for value in result.values() if isinstance(value, transformers.Cache))
 
 
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize("kind", [each if each in QUICK else slow(each) for each in CONFIGS])
 def test_each_step_gives_the_stock_logits_and_the_stock_cache_comes_back(kind, events):
     stock, patched, report = switched(build(kind))
     expected, found = map(cache_of, assert_same(stock, patched))
@@ -85,7 +88,7 @@ def test_each_step_gives_the_stock_logits_and_the_stock_cache_comes_back(kind, e
     [
         ("gemma2", {"attn_implementation": "eager", "attn_logit_softcapping": 1.0}),
         ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 8, "sliding_window": 4}),
-        ("cohere", {}),
+        slow("cohere", {}),
         ("hunyuan_v1_dense", {"head_dim": 8}),
     ],
 )

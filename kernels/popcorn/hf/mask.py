@@ -64,7 +64,7 @@ def base_forward(
         self = kwargs.pop(TWIN, self)
         if type(handed := kwargs.get("attention_mask")) is Unbuilt:
             kwargs |= {name: value for name, value in handed.given.items() if name in kwargs}
-        if attn and meets_new_lengths(kwargs | {"input_ids": args[0]} if args else kwargs):
+        if attn and not torch.compiler.is_compiling() and meets_new_lengths(args, kwargs):
             with without_cudnn():
                 return laid_out(self, *args, **kwargs)
         return laid_out(self, *args, **kwargs)

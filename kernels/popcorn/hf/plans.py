@@ -15,12 +15,10 @@ from popcorn.hf.unmasked import grows
 MOST_PAIRS = 2**26
 
 
-def meets_new_lengths(given: dict[str, Any]) -> bool:
+def meets_new_lengths(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """For a call of a base model."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled():
-        return False
-    cache, tokens = cache_of(given), tokens_of(given)
-    if cache is None or tokens is None or not grows(cache):
+    cache, tokens = cache_of(kwargs), tokens_of(kwargs | {"input_ids": args[0]} if args else kwargs)
+    if torch.is_grad_enabled() or cache is None or tokens is None or not grows(cache):
         return False
     rows, queries = tokens.shape[:2]
     return queries == 1 or rows * queries * (queries + cache.get_seq_length()) <= MOST_PAIRS
