@@ -147,3 +147,14 @@ def test_a_failure_is_a_result(work, timeout, status, error):
 def test_stored_kernels_fall_into_the_documented_kinds_of_work():
     kernel_ms = json.loads((FOLDER / "results/llama/liger.json").read_text())["kernel_ms"]
     assert [round(ms) for ms in by_work(kernel_ms).values()] == [45, 169, 6, 27]
+
+
+@pytest.mark.slow
+def test_the_decoding_benchmark_times_each_variant(tmp_path):
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(FOLDER), os.environ.get("PYTHONPATH", "")])}
+    command = [sys.executable, FOLDER / "decoding.py", "--tiny", "--batches", "2", "--out", tmp_path / "run.json"]
+    subprocess.run(command, env=variables, check=True)
+    results = json.loads((tmp_path / "run.json").read_text())["results"]
+    assert results.pop("graphs, restarted x2")["first_call_s"] > 0
+    assert len(results) == 4 and all(each["tokens_per_s"] > 0 for each in results.values())
+    assert 0 < results["graphs x2"]["share_of_budget"] <= 1 and "CUDA" in str(results["graphs x2"]["not_captured"])

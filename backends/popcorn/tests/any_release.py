@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from popcorn import KERNELS
 from popcorn.backends.popcorn import MANIFEST
+from popcorn.declare.manifest import FORWARD_ONLY
 from popcorn.declare.samples import draw
 from popcorn.measure.timer import Step
 
@@ -63,7 +64,8 @@ def main(*ops):
     for adapter in (each for each in MANIFEST.adapters if not each.plain_torch and each.op in (ops or [each.op])):
         op = KERNELS[adapter.op]
         impl = op.definition.named(f"popcorn:{adapter.variant}" if adapter.variant else "popcorn")
-        case = small_case(op.name, {dim: size for dim, size in SIZES.items() if dim in op.spec.dims}, tokens=80)
+        dims = {dim: size for dim, size in SIZES.items() if dim in op.spec.dims}
+        case = small_case(op.name, dims, grad=FORWARD_ONLY not in adapter.limits, tokens=80)
         if refusals := impl.limit_refusals(case):
             print(f"{op.name}[{impl.name}] {refusals[0].reason}", flush=True)
             continue

@@ -68,6 +68,13 @@ def window_cap_and_sinks(own: Callable[..., Any], module: Any, options: dict[str
     return (options.get("sliding_window") and module.config.sliding_window) or None, softcap, options.get("s_aux")
 
 
+def options_of(module: Any) -> dict[str, Any]:
+    """What `attend` will be given, as far as the module's attributes tell."""
+    softcap = getattr(module, "attn_logit_softcapping", None)
+    capped = softcap is not None and module.config._attn_implementation != "sdpa"
+    return {"causal": True, "softcap": softcap if capped else None, "sinks": getattr(module, "sinks", None) is not None}
+
+
 @functools.cache
 def _try_soft_cap(sdpa: Callable[..., Any]) -> None:
     """Some releases' function ignores a soft cap, and others raise. The patched model does as they do."""

@@ -34,10 +34,10 @@ class Held:
         """Why the latest call was not captured, if it was not."""
         if reason:
             warn_once(FallbackWarning, f"generate runs without CUDA graphs: {reason}")
-        if self.report and reason:
-            self.report.left[SWITCH] = {"generate": reason}
-        elif self.report:
-            self.report.left.pop(SWITCH, None)
+        if self.report:
+            reasons = self.report.left.pop(SWITCH, {}) | {"generate": reason or ""}
+            if reasons := {name: each for name, each in reasons.items() if each}:
+                self.report.left[SWITCH] = reasons
 
 
 HELD: weakref.WeakKeyDictionary[Any, Held] = weakref.WeakKeyDictionary()
