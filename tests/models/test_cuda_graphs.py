@@ -234,6 +234,9 @@ def test_what_cannot_be_captured_runs_as_before_and_the_report_says_why(events, 
             assert_same(stock, patched, given, **options)
         assert reason in report.left["cuda_graphs"]["generate"] and reason in repr(report)
 
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
     refused("beam search", num_beams=2)
     refused("no cache", use_cache=False)
     refused("not a plain DynamicCache", cache_implementation="static")
@@ -244,6 +247,10 @@ def test_what_cannot_be_captured_runs_as_before_and_the_report_says_why(events, 
     with monkeypatch.context() as patch:
         patch.setattr(capture, "Lane", REAL_LANE)
         refused("not on a CUDA GPU")
+    with monkeypatch.context() as patch:
+        patch.setattr(recorder.Lane, "record", out_of_memory)
+        popcorn.release_graphs(patched)
+        refused("no room")
     assert events == []
     popcorn.release_graphs(patched)
     assert_same(stock, patched, prompts((3, 2)))

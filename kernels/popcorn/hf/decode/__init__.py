@@ -43,5 +43,5 @@ def release_graphs(model: Any) -> None:
         raise ArgumentError(f"release_graphs: expected a model, got {type(model).__name__}")
     for module in model.modules():
         if held := HELD.get(module):
-            held.step = None
+            held.key = held.step = None
     torch.cuda.empty_cache()

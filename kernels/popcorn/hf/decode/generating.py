@@ -179,7 +179,7 @@ class _Run:
         held, start = self._held, self._start
         key = start.layout, start.settings, assumptions(self._model, start.layout.device)
         if held.key != (key, dispatch_state()):
-            held.step, held.refusal = None, obstacle(self._model)
+            held.key, held.step, held.refusal = None, None, obstacle(self._model)
         if held.step and held.step.cache.capacity < self._capacity():
             held.step = None
         try:
