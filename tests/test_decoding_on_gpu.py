@@ -1,5 +1,6 @@
 """The capture itself, on the first-party kernels. models/test_cuda_graphs.py has all that a CPU can show."""
 
+import concurrent.futures
 import contextlib
 import copy
 
@@ -8,6 +9,7 @@ import torch
 from decoding_agreement import shares_of_budget
 
 import popcorn
+from popcorn.hf.outlook import DECODING
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"),
@@ -21,7 +23,7 @@ LAYERS = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_atten
 @pytest.fixture(autouse=True)
 def kernels():
     with contextlib.ExitStack() as stack:
-        for name in ("decode_attn", "decode_qkv", "decode_glu"):
+        for name in DECODING:
             stack.enter_context(popcorn.KERNELS[name]["popcorn:triton"])
         yield
 
@@ -35,8 +37,8 @@ def switched(kind="llama", dtype=torch.bfloat16, **changes):
 
 
 def generated(model, new=12, **options):
-    torch.manual_seed(1)
-    ids = torch.randint(3, 512, (2, 40), device="cuda")
+    # The GPU's generator is not to be used while another thread captures.
+    ids = torch.randint(3, 512, (2, 40), generator=torch.Generator().manual_seed(1)).cuda()
     mask = (torch.arange(40) >= torch.tensor([[0], [29]])).long().cuda()
     options = {"eos_token_id": None, "return_dict_in_generate": True, "output_logits": True} | options
     return mask, model.generate(ids, attention_mask=mask, max_new_tokens=new, **options)
@@ -76,6 +78,21 @@ def test_new_weights_are_seen_though_autocast_had_cast_the_old():
         assert max(shares_of_budget(stock, mask, result)) <= 1 and "cuda_graphs" not in report.left, report.left
 
 
+def test_the_references_are_captured_where_no_kernel_has_passed():
+    with contextlib.ExitStack() as stack:
+        for name in DECODING:
+            stack.enter_context(popcorn.KERNELS[name]["torch"])
+        assert_captured_and_right(*switched("gemma3_text", **LAYERS))
+
+
+def test_two_threads_sample_while_each_captures():
+    both = [switched(), switched()]
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda models: generated(models[1], 40, do_sample=True), both))
+    for (stock, _, report), result in zip(both, results, strict=True):
+        assert max(shares_of_budget(stock, *result)) <= 1 and "cuda_graphs" not in report.left, report.left
+
+
 def test_lora():
     peft = pytest.importorskip("peft")
     *models, report = switched()
@@ -98,8 +115,12 @@ def test_release_gives_the_memory_back():
 
 @pytest.mark.parametrize(
     ("wait", "reason"),
-    [(lambda x: x.sum().item(), "waits for the GPU"), (lambda x: torch.cuda.synchronize(), "capture raised")],
-    ids=["read", "synchronize"],
+    [
+        (lambda x: x.sum().item(), "waits for the GPU"),
+        (lambda x: torch.cuda.synchronize(), "waits for the GPU"),
+        (lambda x: torch.cuda.is_current_stream_capturing() and torch.cuda.synchronize(), "capture raised"),
+    ],
+    ids=["read", "synchronize", "only_in_a_capture"],
 )
 def test_a_step_that_waits_for_the_gpu_runs_as_before(wait, reason):
     stock, patched, report = switched()
@@ -115,3 +136,10 @@ def test_a_step_that_waits_for_the_gpu_runs_as_before(wait, reason):
     with pytest.warns(popcorn.FallbackWarning, match="without CUDA graphs"):
         assert max(shares_of_budget(stock, *generated(patched, do_sample=True))) <= 1
     assert reason in report.left["cuda_graphs"]["generate"]
+    # The allocator still frees, and another step is still captured.
+    torch.empty(2**28, device="cuda")
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved - 2**30
+    patched.model.norm = patched.model.norm[0]
+    assert_captured_and_right(stock, patched, report, do_sample=True)

@@ -1,6 +1,6 @@
 """Measures launch configurations for the first-party kernels on this GPU, and prints the best of each.
 
-python backends/popcorn/tune.py [TABLE[:KEY] ...]
+python backends/popcorn/tune.py [TABLE[:KEY] | PACKAGE ...]
 """
 
 import multiprocessing
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import triton
+import tune_decode
 import tune_dense
 import tune_mixers
 from torch import Tensor
@@ -19,8 +20,9 @@ from tune_search import ELEMENTS, Search, values
 
 SEARCHES = [
     search
-    for search in (*tune_dense.searches(), *tune_mixers.searches())
-    if not sys.argv[1:] or {search.table, f"{search.table}:{search.key}"}.intersection(sys.argv)
+    for search in (*tune_dense.searches(), *tune_mixers.searches(), *tune_decode.searches())
+    if not sys.argv[1:]
+    or {search.table, f"{search.table}:{search.key}", search.module.__name__.split(".")[3]}.intersection(sys.argv)
 ]
 # Far above rounding. The compiler gets some tiles wrong, and those must not win.
 MOST_DIFFERENCE = 0.02
@@ -39,11 +41,11 @@ def _fits(job: tuple[int, Any]) -> bool:
     return True
 
 
-def _milliseconds(call: Callable[[], Any], repeats: int = 6) -> float:
+def _milliseconds(call: Callable[[], Any], calls: int = 1, repeats: int = 6) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     call()
     # The GPU spins while the calls are queued, so that the host's pace does not count.
-    torch.cuda._sleep(repeats * 400_000)
+    torch.cuda._sleep(repeats * calls * 400_000)
     start.record()
     for _ in range(repeats):
         call()
@@ -66,7 +68,7 @@ def _ranked(search: Search, tiles: list[Any], rate: float) -> list[tuple[list[fl
     for tile in tiles:
         with search.trying(tile):
             if all(_agree(_results(call), usual) for (call, _), usual in zip(workloads, expected, strict=True)):
-                results.append(([_milliseconds(call) * rate / moved for call, moved in workloads], tile))
+                results.append(([_milliseconds(call, search.calls) * rate / moved for call, moved in workloads], tile))
             else:
                 print(f"{search.table}: {tile} changes the results")
     return sorted(results, key=lambda result: sum(result[0]))

@@ -16,7 +16,10 @@ Work = tuple[Callable[[], Any], int]
 
 
 class Search(NamedTuple):
-    """`workloads` builds, for a number of elements, the calls whose summed time ranks the `tiles`."""
+    """`workloads` builds, for a number of elements, the calls whose summed time ranks the `tiles`.
+
+    Each of those makes at most so many `calls` of an op.
+    """
 
     module: ModuleType
     table: str
@@ -24,6 +27,7 @@ class Search(NamedTuple):
     tiles: Sequence[Any]
     workloads: Callable[[int], list[Work]]
     part: str = ""
+    calls: int = 1
 
     @contextlib.contextmanager
     def trying(self, tile: Any) -> Iterator[None]:

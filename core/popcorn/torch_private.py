@@ -57,6 +57,15 @@ saving_hooks: Any = _autograd._top_saved_tensors_default_hooks if SHOWS_SAVING_H
 DUAL_LEVEL_SOURCE = "_forward_ad._current_level"
 
 
+def abandon_pool(device: int, pool: Any) -> None:
+    """For a capture that broke. Its pool may be left open, and while one is, the allocator frees nothing."""
+    allocator: Any = torch._C
+    # The first raises if torch has closed it.
+    with contextlib.suppress(RuntimeError):
+        allocator._cuda_endAllocateToPool(device, pool)
+        allocator._cuda_releasePool(device, pool)
+
+
 def transformed() -> bool:
     """Under torch.func or forward-mode differentiation."""
     return functorch_active() or forward_ad._current_level >= 0

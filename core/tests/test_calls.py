@@ -119,6 +119,14 @@ def test_out_of_memory_and_sticky_errors_are_not_swallowed(error):
     assert op.calls == [] and op.explain(x, weight).backend == "first"
 
 
+def test_torchs_advice_under_every_cuda_error_does_not_make_it_sticky():
+    advice = "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
+    with pytest.warns(popcorn.FallbackWarning, match="invalid argument"):
+        raising_op(RuntimeError(f"CUDA error: invalid argument\n{advice}"))(x, weight)
+    with pytest.raises(RuntimeError, match="triggered"):
+        raising_op(RuntimeError(f"CUDA error: device-side assert triggered\n{advice}"))(x, weight)
+
+
 def test_subclasses_meta_tensors_and_transforms_go_to_the_reference():
     class Tagged(torch.Tensor):
         pass

@@ -125,7 +125,7 @@ def measure(connection, variant, batch, sizes, device, args):
         padded = run.prompts(sizes.prompt, padded=True)
         result = run.generate(padded, sizes.new, return_dict_in_generate=True, output_logits=True)
         connection.send({"share_of_budget": max(shares_of_budget(stock, padded["attention_mask"], result))})
-        connection.send({"not_captured": report.left.get("cuda_graphs")})
+        connection.send({"not_captured": report.left.get("cuda_graphs"), "decodes": report.decodes})
         del stock, result
     if variant == "static":
         # Inductor records its graph in a later call.
@@ -155,6 +155,7 @@ def line(name, result):
         "first_call_s": "first call {:.1f} s",
         "new_lengths_s": "new lengths {0[0]:.2f} s, then {0[1]:.2f} s",
         "share_of_budget": "logits at {:.2f} of their budget",
+        "decodes": "runs {}",
         "not_captured": "NOT CAPTURED: {}",
         "error": "FAILED: {}",
     }

@@ -52,3 +52,5 @@ class Lane:
 
     def join(self):
         pass
+
+    finish = join

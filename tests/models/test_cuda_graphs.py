@@ -1,9 +1,13 @@
 """`generate` under `cuda_graphs=True`, with a recorder in the graph's place."""
 
+import concurrent.futures
 import copy
 import functools
 import gc
 import pickle
+import sys
+import threading
+import warnings
 import weakref
 
 import pytest
@@ -13,8 +17,8 @@ import transformers
 from tiny import CONFIGS, SHAPE, batch, build, padded
 
 import popcorn
-from popcorn.hf.decode import capture, generating
-from popcorn.hf.decode.held import HELD
+from popcorn.hf.decode import capture, generating, turns, waits
+from popcorn.hf.decode.held import HELD, Uncapturable
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::popcorn.UnvalidatedWarning"),
@@ -141,6 +145,101 @@ def test_one_recording_serves_other_prompts_and_a_full_cache_grows(models, event
     assert_same(*models, {"input_ids": batch(1, 1)["input_ids"]})
 
 
+def test_a_cache_that_cannot_grow_goes_on_as_before(models, events, monkeypatch):
+    def once(lane, work):
+        if events:
+            raise torch.OutOfMemoryError
+        return record(lane, work)
+
+    record = recorder.Lane.record
+    monkeypatch.setattr(generating, "HEADROOM", 4)
+    monkeypatch.setattr(recorder.Lane, "record", once)
+    with pytest.warns(popcorn.FallbackWarning, match="no room"):
+        expected, found = map(cache_of, assert_same(*models, max_new_tokens=14))
+    assert events.count("replay") == 9 and found.get_seq_length() == expected.get_seq_length()
+
+
+def test_a_cache_that_forgets_more_than_the_attention_does_is_followed(models, events):
+    keyword = next(name for name, value in generated(models[0]).items() if isinstance(value, transformers.Cache))
+    assert_same(*models)
+    config, given = transformers.MistralConfig(**SHAPE, sliding_window=4), {"input_ids": batch(3)["input_ids"]}
+    logits = (generated(model, given, **{keyword: transformers.DynamicCache(config=config)}).logits for model in models)
+    torch.testing.assert_close(*logits, rtol=2e-4, atol=2e-4)
+    assert events.count("replay") == 10
+
+
+def test_what_was_returned_outlasts_later_calls_and_an_interrupted_one(models):
+    class Interrupts(list):
+        def put(self, tokens):
+            self.append(tokens)
+            if len(self) == 4:
+                raise KeyboardInterrupt
+
+    kept = copy.deepcopy(first := generated(models[1]))
+    with pytest.raises(KeyboardInterrupt):
+        generated(models[1], prompts((4, 4, 6)), streamer=Interrupts())
+    assert_same(*models, prompts((3, 9, 9)))
+    found, expected = ([each.logits, [(x.keys, x.values) for x in cache_of(each).layers]] for each in (first, kept))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_token_that_a_stopping_criterion_rewrites_is_the_one_that_is_fed(models):
+    def force(input_ids, scores):
+        input_ids[:, -1] = 7 + input_ids.shape[1]
+        return torch.tensor(False)
+
+    assert_same(*models, stopping_criteria=[force])
+
+
+def test_other_threads_pause_for_a_capture_and_share_no_cache(patched_once, events, monkeypatch):
+    (stock, patched), other = copy.deepcopy(patched_once), copy.deepcopy(patched_once[1])
+    began, record = threading.Event(), recorder.Lane.record
+    expected = generated(stock).sequences
+
+    def until_the_capture(input_ids, scores):
+        events.append("token")
+        if input_ids.shape[1] == 9:
+            began.set()
+            while not turns.TURNS._is_taken and not done.is_set():
+                done.wait(0.001)
+        return scores
+
+    def recorded_alone(lane, work):
+        before = len(events)
+        result = record(lane, work)
+        assert events[before:] == ["record"]
+        return result
+
+    monkeypatch.setattr(recorder.Lane, "record", recorded_alone)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        done, theirs = threading.Event(), pool.submit(generated, patched, logits_processor=[until_the_capture])
+        try:
+            assert began.wait(60)
+            with pytest.warns(popcorn.FallbackWarning, match="is using its cache"):
+                assert_same(stock, patched, prompts((3, 2, 6)))
+            assert_same(stock, other)
+        finally:
+            done.set()
+    assert torch.equal(theirs.result().sequences, expected)
+    assert [each for each in events if each != "replay"] == [
+        "token",
+        "record",
+        *["token"] * 2,
+        "record",
+        *["token"] * 3,
+    ]
+
+
+def test_a_thread_that_cannot_pause_only_puts_the_capture_off(models, events, monkeypatch):
+    monkeypatch.setattr(turns, "MOST_SECONDS", 0.01)
+    warns = pytest.warns(popcorn.FallbackWarning, match="did not pause")
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, turns.TURNS.generating(), warns:
+        pool.submit(assert_same, *models).result()
+    assert events == []
+    assert_same(*models)
+    assert "replay" in events
+
+
 def test_a_callers_cache_carries_a_conversation_on(models, events):
     keyword = next(name for name, value in generated(models[0]).items() if isinstance(value, transformers.Cache))
 
@@ -168,6 +267,45 @@ def test_training_between_two_calls_is_seen_and_so_are_weights_that_moved(models
     assert_same(*models)
 
 
+def test_a_resize_a_cast_and_assigned_weights_are_seen(models, events):
+    def resize(model):
+        torch.manual_seed(0)
+        model.resize_token_embeddings(160, mean_resizing=False)
+
+    def assign(model):
+        model.load_state_dict({name: each.flip(0) for name, each in model.state_dict().items()}, assign=True)
+
+    assert_same(*models)
+    for change in (resize, assign, lambda model: model.half().float(), torch.nn.Module.double):
+        for model in models:
+            change(model)
+        assert_same(*models)
+    assert events.count("replay") == 25
+
+
+def test_training_is_seen_through_cached_parametrisations(models):
+    for model in models:
+        torch.nn.utils.parametrizations.weight_norm(model.model.layers[0].self_attn.o_proj)
+    with pytest.warns(popcorn.FallbackWarning, match="parametrised"):
+        for _ in range(2):
+            for model in models:
+                model.model.layers[0].self_attn.o_proj.parametrizations.weight.original0.data.neg_()
+            with torch.nn.utils.parametrize.cached():
+                assert_same(*models)
+
+
+def test_code_that_comes_after_the_capture_is_run(models, events, monkeypatch):
+    assert_same(*models)
+    hook = torch.nn.modules.module.register_module_forward_hook(lambda m, _, y: -y if type(m) is torch.nn.Linear else y)
+    with hook, pytest.warns(popcorn.FallbackWarning, match="hooks"):
+        assert_same(*models)
+    assert_same(*models)
+    monkeypatch.setattr(torch.nn.Embedding, "forward", lambda self, ids: -self.weight[ids])
+    with pytest.warns(popcorn.FallbackWarning, match="not known"), monkeypatch.context() as patch:
+        patch.setattr("popcorn.notices._given", set())
+        assert_same(*models)
+
+
 def test_adapters_may_come_change_and_go_after_the_patch(models, events):
     peft = pytest.importorskip("peft")
     assert_same(*models)
@@ -188,7 +326,16 @@ def test_adapters_may_come_change_and_go_after_the_patch(models, events):
     for model in (stock, patched):
         model.merge_adapter()
     assert_same(stock, patched)
-    assert events.count("replay") == 25
+    for model in (stock, patched):
+        model.unmerge_adapter()
+        torch.manual_seed(2)
+        model.add_adapter("other", peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False))
+    for name in ("other", "default"):
+        for model in (stock, patched):
+            model.set_adapter(name)
+        assert_same(stock, patched)
+    assert_same(stock.merge_and_unload(), patched.merge_and_unload())
+    assert events.count("replay") == 40
 
 
 def test_accelerates_autocast_around_the_forward_is_recorded(models, events):
@@ -255,6 +402,47 @@ def test_what_cannot_be_captured_runs_as_before_and_the_report_says_why(events, 
     popcorn.release_graphs(patched)
     assert_same(stock, patched, prompts((3, 2)))
     assert "cuda_graphs" not in report.left
+
+
+def test_a_capture_that_cuda_refuses_runs_as_before_but_a_lost_context_raises(models, monkeypatch):
+    def raising(message):
+        def record(*_):
+            raise RuntimeError(f"{message}\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.")
+
+        monkeypatch.setattr(recorder.Lane, "record", record)
+
+    raising("CUDA error: device-side assert triggered")
+    with pytest.raises(RuntimeError, match="triggered"):
+        generated(models[1])
+    raising("CUDA error: operation failed due to a previous error during capture")
+    with pytest.warns(popcorn.FallbackWarning, match="capture raised.*previous error"):
+        assert_same(*models)
+
+
+def test_a_steps_own_waits_are_found_before_any_capture(monkeypatch):
+    def read():
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
+    for work in (read, lambda: torch.Stream(device="cpu").synchronize()):
+        with pytest.raises(Uncapturable, match=r"waits for the GPU, in .*test_cuda_graphs\.py"):
+            waits.refuse_waits(work)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        waits.refuse_waits(lambda: pool.submit(read).result())
+    assert sys.getprofile() is None
+
+
+@pytest.mark.parametrize(("kind", "ops"), [("llama", "decode_attn decode_glu decode_qkv"), slow("phi3", "decode_attn")])
+def test_the_report_names_what_a_step_runs(kind, ops):
+    _, patched, report = switched(build(kind))
+    generated(patched)
+    with popcorn.trace(quiet=True) as traced:
+        generated(patched)
+    assert {op for op in traced.choices if op.startswith("decode")} == set(ops.split())
+    assert report.decodes == dict.fromkeys(ops.split(), "torch") and f"popcorn fill {ops}`" in repr(report)
+    assert f"only on a CUDA GPU, runs\n    the torch reference: {ops.replace(' ', ', ')}" in repr(report)
+    assert popcorn.patch(patched).decodes == {}
 
 
 def test_a_model_that_drops_its_cache_partway_goes_on_as_before(events):

@@ -10,7 +10,11 @@ _STICKY = (
     "illegal instruction",
     "illegal address",
     "misaligned address",
-    "device-side assert",
+    # torch ends every CUDA error, however harmless, with advice on "device-side assertions".
+    "device-side assert triggered",
+    "global/shared address space",
+    "uncorrectable nvlink",
+    "cuda error: unknown error",
     "unspecified launch failure",
     "uncorrectable ecc",
     "launch timed out",

@@ -1,4 +1,4 @@
-"""What dispatch would choose for a patched model's ops, in a usual training step on this machine."""
+"""What dispatch would choose for a patched model's ops, in a usual training or decoding step on this machine."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ LEAN = (
     "linear_cross_entropy",
     "linear_logprobs",
 )
+DECODING = ("decode_attn", "decode_glu", "decode_qkv")
 _LORA = ("lora_qkv", "lora_mlp", "lora_linear")
 
 
@@ -98,11 +99,17 @@ def choices(widths: Widths, switches: Iterable[str], options: dict[str, dict[str
 def _choice(name: str, widths: Widths, changes: dict[str, Any]) -> Explanation:
     op, known = KERNELS[name], widths._asdict()
     known |= {"normalized_shape": widths.hidden, "hidden": widths.intermediate if "glu" in name else widths.hidden}
+    if decodes := name in DECODING:
+        known |= {"hidden": widths.hidden, "q_features": widths.q_heads * widths.head_dim}
+        known |= dict.fromkeys(("k_features", "v_features"), widths.kv_heads * widths.head_dim)
     fixed = {dim: known.get(dim) or size for dim, size in op.spec.sizes.models[0].items()}
-    case = usual_case(op.spec, dims_for(op.spec, TOKENS, fixed), widths.dtype_name, True, changes)
+    case = usual_case(
+        op.spec, dims_for(op.spec, 1 if decodes else TOKENS, fixed), widths.dtype_name, not decodes, changes
+    )
     if name in _LORA:
         adapters = (each for each in case.dtypes if each.rpartition("_")[2] in ("a", "b"))
         case = case._replace(dtypes=case.dtypes | dict.fromkeys(adapters, "float32"))
     router = op._router
     router.look()
-    return router.chooser.explain(case, widths.place(), router.scope.current(), current_criteria(lean=name in LEAN))
+    criteria = current_criteria(lean=decodes or name in LEAN)
+    return router.chooser.explain(case, widths.place(), router.scope.current(), criteria)

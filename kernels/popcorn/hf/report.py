@@ -29,6 +29,7 @@ class PatchReport:
     unrecognised: dict[str, list[str]] = field(default_factory=dict)
     mixer_ops: set[str] = field(default_factory=set)
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    decoding_ops: set[str] = field(default_factory=set)
 
     @property
     def runs(self) -> dict[str, str]:
@@ -37,6 +38,17 @@ class PatchReport:
         A kernel that has yet to be checked on this GPU counts as passing.
         """
         return {op: each.nominee or each.backend for op, each in self._choices().items()}
+
+    @property
+    def decodes(self) -> dict[str, str]:
+        """The same, for a captured step of one sequence. It is empty without `cuda_graphs`."""
+        return {op: each.nominee or each.backend for op, each in self._decoding_choices().items()}
+
+    def _decoding_choices(self) -> dict[str, Explanation]:
+        # Reports that were pickled before there was such a field lack it.
+        ops = vars(self).get("decoding_ops", ())
+        options = {name: value for name, value in self.options.get("attn", {}).items() if name != "causal"}
+        return choices(self.widths, ops, {"decode_attn": options}) if self.widths else {}
 
     def _choices(self) -> dict[str, Explanation]:
         return choices(self.widths, [*self.replaced, *self.mixer_ops], self.options) if self.widths else {}
@@ -57,18 +69,32 @@ class PatchReport:
             yield f"no rule is for {_some(list(self.unrecognised), 4)}"
 
     def _runs(self) -> Iterator[str]:
-        by_choice, explained = defaultdict(list), self._choices()
-        for op, each in sorted(explained.items()):
-            by_choice[each.nominee or each.backend].append(op + "*" * bool(each.nominee))
-        if not by_choice:
-            return
-        yield f"training on {self.widths}, runs"
-        for choice, ops in sorted(by_choice.items(), key=lambda each: each[0] == REFERENCE):
-            yield f"  {'the torch reference' if choice == REFERENCE else f'{choice} kernels'}: {', '.join(ops)}"
-        if any(each.nominee for each in explained.values()):
+        training, decoding = self._choices(), self._decoding_choices()
+        if training:
+            yield f"training on {self.widths}, runs"
+            yield from _by_choice(training)
+        if self.widths and decoding:
+            on_gpu = self.widths.place().type == "cuda"
+            yield f"decoding one sequence{'' if on_gpu else ', which is captured only on a CUDA GPU,'} runs"
+            yield from _by_choice(decoding)
+        if any(each.nominee for each in (training | decoding).values()):
             yield "* once it has passed a check on this GPU, which the first step waits for"
-        if list(by_choice) == [REFERENCE]:
+        if training and training.keys() == _without_kernel(training):
             yield "no kernel is chosen here: `popcorn.tune(trainer)` checks and times them on your own training step"
+        if ops := " ".join(sorted(_without_kernel(decoding))):
+            yield f"on a GPU, `popcorn fill {ops}` checks and times the kernels for decoding in bf16 and fp16"
+
+
+def _without_kernel(explained: dict[str, Explanation]) -> set[str]:
+    return {op for op, each in explained.items() if (each.nominee or each.backend) == REFERENCE}
+
+
+def _by_choice(explained: dict[str, Explanation]) -> Iterator[str]:
+    by_choice = defaultdict(list)
+    for op, each in sorted(explained.items()):
+        by_choice[each.nominee or each.backend].append(op + "*" * bool(each.nominee))
+    for choice, ops in sorted(by_choice.items(), key=lambda each: each[0] == REFERENCE):
+        yield f"  {'the torch reference' if choice == REFERENCE else f'{choice} kernels'}: {', '.join(ops)}"
 
 
 def _some(names: list[str], most: int = 1) -> str:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from popcorn.evidence.garbage import collection_paused
 from popcorn.hf.decode.held import Uncapturable
-
-_WAITED = "called a synchronizing CUDA operation"
+from popcorn.hf.decode.waits import refuse_waits
+from popcorn.torch_private import abandon_pool
 
 
 class Lane:
@@ -28,7 +28,7 @@ class Lane:
         """
         # Kernels are checked and compiled here, which cannot happen in a capture.
         work()
-        _refuse_waits(work)
+        refuse_waits(work)
         with self._after_the_caller():
             graph, result = _captured(work)
         self.join()
@@ -43,22 +43,14 @@ class Lane:
         """The caller's stream waits for all that was started. The host does not."""
         torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
 
+    def finish(self) -> None:
+        """The host waits for both streams, since the next call may come on a third."""
+        self.join()
+        torch.cuda.current_stream(self._stream.device).synchronize()
+
     def _after_the_caller(self) -> contextlib.AbstractContextManager[None]:
         self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
         return torch.cuda.stream(self._stream)
-
-
-def _refuse_waits(work: Callable[[], Tensor]) -> None:
-    """A wait for the GPU would break a capture, after which torch does not tidy up."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True, action="always") as given:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            work()
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-    if wait := next((each for each in given if _WAITED in str(each.message)), None):
-        raise Uncapturable(f"its step waits for the GPU, in {wait.filename}:{wait.lineno}")
 
 
 def _captured(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
@@ -78,15 +70,20 @@ def _captured(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]
 @contextlib.contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
     """`torch.cuda.graph` may collect garbage first, which takes longer than the capture."""
+    pool = torch.cuda.graph_pool_handle()
     with collection_paused():
         # A weight that autocast has cast already would be read from that copy for ever.
         torch.clear_autocast_cache()
         # Other threads, such as a data loader's, may go on allocating.
         # What this makes for the random generator must also serve captures outside inference mode.
         with torch.inference_mode(False):
-            graph.capture_begin(capture_error_mode="thread_local")
+            graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             yield
         finally:
             torch.clear_autocast_cache()
-            graph.capture_end()
+            try:
+                graph.capture_end()
+            except RuntimeError:
+                abandon_pool(torch.cuda.current_device(), pool)
+                raise

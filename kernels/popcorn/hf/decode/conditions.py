@@ -10,7 +10,7 @@ from transformers import GenerationMixin, PreTrainedConfig
 from popcorn.call.settings import settings
 from popcorn.hf import swap
 from popcorn.hf.mask import base_forward
-from popcorn.hf.tokenwise import documents_obstacle, is_tokenwise, may_use_documents
+from popcorn.hf.tokenwise import attention_obstacle, documents_obstacle, is_tokenwise, may_use_documents
 from popcorn.hf.wrappers import links
 
 PREPARE = "prepare_inputs_for_generation"
@@ -41,6 +41,9 @@ def obstacle(model: Any) -> str | None:
     sharded = any(type(each).__module__.startswith("torch.distributed") for each in model.modules())
     if sharded or any(type(each) not in _PLAIN_TENSORS for each in model.parameters()):
         return "its weights are sharded or quantised"
+    # Under `parametrize.cached` a step would keep reading the weights of the call that recorded it.
+    if any(map(nn.utils.parametrize.is_parametrized, model.modules())):
+        return "its weights are parametrised"
     if len({each.device for each in model.parameters()}) > 1:
         return "its weights lie on several devices"
     if _is_watched(model, base):
@@ -60,8 +63,14 @@ def assumptions(model: Any, device: torch.device) -> list[Any]:
     """All that a step reads but the weights' values: where they lie, each module's settings, and torch's modes."""
     found: list[Any] = [torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled()]
     found.append(torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type))
+    found += swap.all_modules_have_hooks(), _float32_precision(), attention_obstacle(model.config.get_text_config())
     _describe(model, found, set())
     return found
+
+
+def _float32_precision() -> Any:
+    """torch refuses the older way to ask once the newer has been used."""
+    return getattr(torch.backends.cuda.matmul, "fp32_precision", None) or torch.get_float32_matmul_precision()
 
 
 def dispatch_state() -> list[Any]:
@@ -88,7 +97,7 @@ def _describe(value: Any, found: list[Any], seen: set[int]) -> None:
                 _describe(each, found, seen)
     elif isinstance(value, nn.Module | PreTrainedConfig) and id(value) not in seen:
         seen.add(id(value))
-        found.append(kind)
+        found += kind, id(getattr(kind, "forward", None))
         _describe(vars(value), found, seen)
     else:
         found.append(_identity(value))

@@ -16,6 +16,10 @@ class Uncapturable(Exception):
     """Its message is the reason that the report gives."""
 
 
+class NotNow(Uncapturable):
+    """The next call tries again."""
+
+
 @dataclass
 class Held:
     """`step` is the recorded step, or `refusal` why there is none, for as long as `key` describes the call.

@@ -11,6 +11,7 @@ from popcorn.hf.decode import generating
 from popcorn.hf.decode.conditions import base_of, obstacle
 from popcorn.hf.decode.held import HELD, SWITCH, Held, Uncapturable
 from popcorn.hf.decode.step import Start, Step
+from popcorn.hf.decode.twin import ops_of
 from popcorn.hf.layers import layers_of
 from popcorn.hf.packing import cache_of
 from popcorn.hf.probe import alike, observe, probing
@@ -31,6 +32,7 @@ def apply(model: Any, name: str, report: PatchReport) -> None:
         return
     swap.extend(model, generating.methods if defers else generating.methods_rotating_apart)
     report.replaced.setdefault(SWITCH, []).append(name)
+    report.decoding_ops.update(ops_of(base_of(model)))
     HELD[model] = Held(report)
 
 

@@ -60,26 +60,23 @@ class Step:
 
     def __init__(self, layout: Layout, capacity: int) -> None:
         self.cache = Preallocated(layout, capacity)
-        self.tokens, self.positions = (self.cache.ends.new_zeros(layout.batch, 1) for _ in range(2))
+        self.tokens = self.cache.ends.new_zeros(layout.batch, 1)
 
     def work(self, model: Any, defers: bool, start: Start) -> Callable[[], Tensor]:
         """The function that takes a step, and returns its logits."""
         given = {**start.settings, start.keyword: self.cache, TWIN: twin_of(base_of(model), defers)}
-        given |= dict(zip(_TENSORS, (self.tokens, self.positions, no_mask(self.tokens.device)), strict=True))
+        given |= dict(zip(_TENSORS, (self.tokens, self.cache.positions, no_mask(self.tokens.device)), strict=True))
 
         def take_step() -> Tensor:
             logits: Tensor = model(**given).logits
             self.cache.store_newest()
-            self.positions += 1
             return logits
 
         return take_step
 
     def begin(self, start: Start) -> None:
-        self.cache.take(start.cache, start.padding, start.length)
-        self.positions.copy_(start.positions)
+        self.cache.take(start.cache, start.padding, start.positions, start.length)
 
     def take_over(self, earlier: "Step") -> None:
         """From one whose cache is full."""
-        self.cache.take(earlier.cache, earlier.cache.starts, earlier.cache.capacity)
-        self.positions.copy_(earlier.positions)
+        self.cache.take(earlier.cache, earlier.cache.starts, earlier.cache.positions, earlier.cache.capacity)

@@ -33,11 +33,18 @@ def twin_of(module: Any, defers: bool) -> Any:
         stock: Any = stock_class(module)
         forward = _attention_forward(stock, defers, *variant)
         vars(twin)["forward"] = functools.partial(forward, stand_in(module, _projections(module)))
-    elif maker is mlp_forward and variant[-1] == MlpForm() and _is_plain_mlp(module):
+    elif _is_plain_mlp(module):
         vars(twin)["forward"] = functools.partial(_mlp, module, variant[0])
     else:
         vars(twin)["_modules"] = {name: twin_of(child, defers) for name, child in module._modules.items()}
     return twin
+
+
+def ops_of(base: Any) -> set[str]:
+    """The decoding ops that its twin would call."""
+    attentions = (each for each in base.modules() if own_recipe(each)[:1] == (attention_forward,))
+    products = {decode_qkv: any(map(_projections, attentions)), decode_glu: any(map(_is_plain_mlp, base.modules()))}
+    return {decode_attn.name, *(op.name for op, is_called in products.items() if is_called)}
 
 
 def _is_plain(layer: Any) -> bool:
@@ -49,6 +56,8 @@ def _casts_nothing(x: Tensor, *layers: Any) -> bool:
 
 
 def _is_plain_mlp(mlp: Any) -> bool:
+    if (made := own_recipe(mlp))[:1] != (mlp_forward,) or made[-1] != MlpForm():
+        return False
     layers = mlp.gate_proj, mlp.up_proj, mlp.down_proj
     return all(map(_is_plain, layers)) and layers[0].bias is layers[1].bias is None
 
@@ -110,6 +119,8 @@ def _attend(own: Any, module: Any, q: Any, pending: Pending, v: Tensor, attentio
     else:
         tables = layer.unturned
     window, softcap, sinks = window_cap_and_sinks(own, module, options)
+    # A sliding layer of the cache forgets keys, whatever the attention's own window.
+    window = min(filter(None, (window, layer.window)), default=None)
     dtype = layer.keys.dtype
     q, k, v, cos, sin = (each.squeeze(-2).to(dtype) for each in (q, k, v, *tables))
     output, key = decode_attn.lean(

@@ -146,7 +146,8 @@ def _launch(
     """The results, of these widths. `others` are the kernel's other inputs."""
     count, hidden = math.prod(x.shape[:-1]), x.shape[-1]
     rows = next((most for most in table if count <= most), max(table))
-    block, features, warps, stages, _ = table[rows]
+    _, features, warps, stages, _ = tile = table[rows]
+    block = tiles.block_that_fits(tile, rows + features * (2 if kernel is project_and_gate else 1), x.get_device())
     # The interpreter pays by the program.
     features = 64 if INTERPRETED.value else features
     results = [x.new_empty((*x.shape[:-1], width)) for width in widths]
