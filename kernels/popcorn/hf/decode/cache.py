@@ -80,9 +80,8 @@ class Preallocated(Cache):  # type: ignore[misc]
         self.states = torch.empty(shape, dtype=layout.dtype, device=layout.device)
         ones = self.states.new_ones(layout.batch, 1, layout.width)
         shared = self.starts, self.ends, (ones, torch.zeros_like(ones))
-        self._used = {
-            at: Layer(*own, *shared) for at, *own in zip(layout.used, self.states, layout.windows, strict=True)
-        }
+        layers = zip(layout.used, self.states, layout.windows, strict=True)
+        self._used = {at: Layer(states, window, *shared) for at, states, window in layers}
         super().__init__(layers=[self._used.get(at) or StaticLayer(capacity) for at in range(layout.layers)])
 
     def store_newest(self) -> None:
