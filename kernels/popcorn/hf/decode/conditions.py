@@ -42,7 +42,8 @@ def obstacle(model: Any) -> str | None:
     if sharded or any(type(each) not in _PLAIN_TENSORS for each in model.parameters()):
         return "its weights are sharded or quantised"
     # Under `parametrize.cached` a step would keep reading the weights of the call that recorded it.
-    if any(map(nn.utils.parametrize.is_parametrized, model.modules())):
+    stepped = [*base.modules(), *(model.get_output_embeddings() or base).modules()]
+    if any(map(nn.utils.parametrize.is_parametrized, stepped)):
         return "its weights are parametrised"
     if len({each.device for each in model.parameters()}) > 1:
         return "its weights lie on several devices"
