@@ -29,7 +29,7 @@ SWEPT = [
     *("rope", "rotary_embedding", "cross_entropy", "linear_cross_entropy", "selective_log_softmax"),
 ]
 # Ops that docs/limits.md names as not yet measured in their present form. A test fails once one of them is.
-UNMEASURED = ["float8_linear", "float8_mlp", "float8_norm", "float8_qkv"]
+UNMEASURED = ["decode_attn", "decode_glu", "decode_qkv", "float8_linear", "float8_mlp", "float8_norm", "float8_qkv"]
 
 
 @pytest.fixture

@@ -13,12 +13,15 @@ from popcorn.hf.batch import Order
 from popcorn.hf.documents import DOCUMENTS
 from popcorn.hf.layers import LAYOUTS
 from popcorn.hf.norms import relay_for
+from popcorn.hf.plans import meets_new_lengths, without_cudnn
 from popcorn.hf.rebind import rebound
 from popcorn.hf.relay import RELAY
 from popcorn.hf.swap import Forward
 from popcorn.hf.unmasked import HARMLESS, without_masks
 
 MASK = "create_causal_mask"
+# The keyword under which a decoding step hands down a copy of the base model, which runs in its place.
+TWIN = "popcorn_twin"
 # Earlier releases spell the embeddings another way.
 _ALWAYS_GIVEN = ("config", "inputs_embeds", "input_embeds", "position_ids", "cache_position")
 _POSITIONS = ("position_ids", "cache_position")
@@ -58,8 +61,15 @@ def base_forward(
     unpacked = rebound(original, create_causal_mask=mask) if causal_mask else original
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self = kwargs.pop(TWIN, self)
         if type(handed := kwargs.get("attention_mask")) is Unbuilt:
             kwargs |= {name: value for name, value in handed.given.items() if name in kwargs}
+        if attn and not torch.compiler.is_compiling() and meets_new_lengths(args, kwargs):
+            with without_cudnn():
+                return laid_out(self, *args, **kwargs)
+        return laid_out(self, *args, **kwargs)
+
+    def laid_out(self: Any, *args: Any, **kwargs: Any) -> Any:
         readable = attn_varlen and len(args) < 2 and not torch.compiler.is_compiling()
         if not (readable and (batch := Order.take(self, kwargs | {"input_ids": args[0]} if args else kwargs))):
             return run(self, *args, **kwargs)

@@ -13,6 +13,7 @@ from popcorn import ArgumentError
 from popcorn.hf import (
     attending,
     attention,
+    decode,
     experts,
     float8_conversion,
     forecast,
@@ -71,6 +72,7 @@ def patch(
     rms_norm_gated: bool = True,
     experts: bool = True,
     mixers: bool = True,
+    cuda_graphs: bool = False,
     float8: bool = False,
 ) -> PatchReport:
     """Changes this instance, in place. Each switch is named after its op; `add_rms_norm` follows `rms_norm` by default.
@@ -82,6 +84,7 @@ def patch(
     calls that need no mask.
     `mixers` dispatches the convolutions and recurrences of hybrid models.
     `lora` fuses PEFT's adapters into their projections, whether they are added before or after.
+    `cuda_graphs` replays the decoding step of `generate` over a cache that stays until `release_graphs`.
     `float8` trains with the products of the attentions' and the MLPs' linear layers in float8.
     Given a trainer, it patches its model and its reference model; `linear_logprobs` then serves TRL's losses.
     """
@@ -105,6 +108,7 @@ def patch(
         "rms_norm_gated": rms_norm_gated,
         "experts": experts,
         "mixers": mixers,
+        "cuda_graphs": cuda_graphs,
         "float8": float8,
     }
     for name, value in switches.items():
@@ -130,6 +134,8 @@ def patch(
     patcher.apply()
     if float8:
         float8_conversion.convert(model, patcher.report)
+    if cuda_graphs:
+        decode.switch_on(model, patcher.report)
     trainers.remember(model, options, patcher.report)
     forecast.announce(model, patcher.report)
     return patcher.report
@@ -143,6 +149,7 @@ def unpatch(model: Any) -> None:
         raise ArgumentError(f"unpatch: expected a model, got {type(model).__name__}")
     for module in model.modules():
         forecast.withdraw(module)
+        decode.forget(module)
         if swap.is_swapped(module):
             trainers.forget(module)
             float8_conversion.release(module)
