@@ -467,3 +467,14 @@ def test_without_the_switch_a_growing_cache_stays_off_cudnn(monkeypatch):
     monkeypatch.setattr("popcorn.hf.plans.MOST_PAIRS", 9)
     generated(model, max_new_tokens=2)
     assert seen == [False, False, False, True, True, False]
+
+
+def test_a_model_that_trains_in_float8_takes_the_same_steps_in_bf16():
+    _, patched, _ = switched(build(num_hidden_layers=1).bfloat16())
+    popcorn.patch(both := copy.deepcopy(patched), cuda_graphs=True, float8=True)
+    assert torch.equal(*(torch.stack(generated(model).logits) for model in (patched, both)))
+    popcorn.hf.release_graphs(both)
+    with popcorn.trace(quiet=True) as trace:
+        generated(both.train())
+    # Once, for the prompt.
+    assert trace.choices["float8_linear"].total() == 1 and {"decode_qkv", "decode_glu"} <= trace.choices.keys()

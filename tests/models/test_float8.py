@@ -56,7 +56,11 @@ def assert_within_rounding(found, expected):
 
 @pytest.mark.parametrize(
     ("kind", "counts"),
-    [("qwen2", FUSED), ("qwen3", FUSED), ("gemma2", FUSED), ("phi3", {"float8_linear": 8, "float8_norm": 4})],
+    [
+        ("qwen2", FUSED),
+        ("phi3", {"float8_linear": 8, "float8_norm": 4}),
+        *(pytest.param(kind, FUSED, marks=pytest.mark.slow) for kind in ("qwen3", "gemma2")),
+    ],
 )
 def test_a_step_is_within_rounding_of_bf16s(kind, counts):
     stock, patched = pair(kind)

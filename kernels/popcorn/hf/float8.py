@@ -1,6 +1,8 @@
 """The forwards of a linear layer in float8, and of an attention and an MLP that are made of such layers."""
 
+import contextlib
 import functools
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -30,9 +32,26 @@ def require_float8(device: torch.device) -> None:
         )
 
 
+class _Suspension(threading.local):
+    active = False
+
+
+_suspension = _Suspension()
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """For a captured decoding step, which is replayed in either mode, and would quantise each weight every time."""
+    before, _suspension.active = _suspension.active, True
+    try:
+        yield
+    finally:
+        _suspension.active = before
+
+
 def is_learning(module: nn.Module) -> bool:
     """Evaluation and generation stay in the weights' own precision. A reentrant checkpoint trains with no gradient."""
-    return module.training or torch.is_grad_enabled()
+    return torch.is_grad_enabled() or (module.training and (torch.compiler.is_compiling() or not _suspension.active))
 
 
 def is_sharded(linear: nn.Module) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from popcorn.hf import float8
 from popcorn.hf.decode.cache import Layout, Preallocated
 from popcorn.hf.decode.conditions import base_of
 from popcorn.hf.decode.held import Uncapturable
@@ -68,7 +69,8 @@ class Step:
         given |= dict(zip(_TENSORS, (self.tokens, self.cache.positions, no_mask(self.tokens.device)), strict=True))
 
         def take_step() -> Tensor:
-            logits: Tensor = model(**given).logits
+            with float8.suspended():
+                logits: Tensor = model(**given).logits
             self.cache.store_newest()
             return logits
 

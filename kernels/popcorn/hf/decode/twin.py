@@ -11,6 +11,7 @@ from popcorn.hf.attending import window_cap_and_sinks
 from popcorn.hf.attention import attention_forward, through
 from popcorn.hf.decode.cache import Pending
 from popcorn.hf.decode.held import Uncapturable
+from popcorn.hf.float8 import is_float8
 from popcorn.hf.lora import around_attention
 from popcorn.hf.mlp import GATES, MlpForm, mlp_forward
 from popcorn.hf.rebind import rebound
@@ -48,7 +49,7 @@ def ops_of(base: Any) -> set[str]:
 
 
 def _is_plain(layer: Any) -> bool:
-    return type(layer) is nn.Linear and layer.weight.is_contiguous()
+    return (type(layer) is nn.Linear or is_float8(layer)) and layer.weight.is_contiguous()
 
 
 def _casts_nothing(x: Tensor, *layers: Any) -> bool:
