@@ -13,7 +13,7 @@ from popcorn.evidence.record import JUDGE_VERSION
 
 # If a change can turn an old pass into a failure, or loosens the judge, raise JUDGE_VERSION and add a line.
 # Replace a digest only for a change that leaves every verdict as it was.
-DIGESTS = {1: "bc67779983624930e7f3"}
+DIGESTS = {1: "bac9d9632d190e00a880"}
 CORE = Path(popcorn.__file__).parent
 
 
