@@ -52,8 +52,14 @@ def test_the_mlp():
     torch.testing.assert_close(results(mlp, mlp, x), expected)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize(
+    ("reduction", "compiled"),
+    [
+        *((reduction, False) for reduction in ("mean", "sum", "none")),
+        ("mean", True),
+        *(pytest.param(reduction, True, marks=pytest.mark.slow) for reduction in ("sum", "none")),
+    ],
+)
 def test_the_loss(reduction, compiled):
     torch.manual_seed(0)
     torch.compiler.reset()

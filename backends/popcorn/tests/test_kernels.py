@@ -16,7 +16,10 @@ def verdict_on(op, case, device, thorough):
     return judge(op.spec, op["popcorn"], case, draw(op.spec, case, device), device, thorough)
 
 
-@pytest.mark.parametrize("name", TRITON_OPS)
+SLOWEST_TO_INTERPRET = dict.fromkeys(("rope", "rotary_embedding", "momoe"), pytest.mark.slow)
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=SLOWEST_TO_INTERPRET.get(name, ())) for name in TRITON_OPS])
 def test_every_hazard_in_bf16(name, triton_device):
     op = KERNELS[name]
     case = next(

@@ -37,7 +37,7 @@ class Rates(NamedTuple):
 
 _MEASURED = "measured on this GPU model with torch 2.11, from a copy and a bf16 matrix product"
 DEVICE_RATES = {
-    "NVIDIA H200": Rates(4.19e6, 783e6, _MEASURED),
+    "NVIDIA H200": Rates(4.19e6, 823e6, _MEASURED),
     "NVIDIA H100 80GB HBM3": Rates(3.04e6, 798e6, _MEASURED),
 }
 
