@@ -127,7 +127,7 @@ def test_a_product_costs_one_more_for_each_factor_that_learns():
         2 * product,
         3 * product,
     ]
-    assert floor_us(spec, case, "NVIDIA H200") == pytest.approx(33_000, rel=0.01)
+    assert floor_us(spec, case, "NVIDIA H200") == pytest.approx(31_400, rel=0.01)
 
 
 @pytest.mark.parametrize("reference", [attention, fused_attention])

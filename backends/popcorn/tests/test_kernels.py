@@ -16,10 +16,13 @@ def verdict_on(op, case, device, thorough):
     return judge(op.spec, op["popcorn"], case, draw(op.spec, case, device), device, thorough)
 
 
-SLOWEST_TO_INTERPRET = dict.fromkeys(("rope", "rotary_embedding", "momoe"), pytest.mark.slow)
+SLOWEST_TO_INTERPRET = ("rope", "rotary_embedding", "momoe")
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=SLOWEST_TO_INTERPRET.get(name, ())) for name in TRITON_OPS])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(each, marks=pytest.mark.slow) if each in SLOWEST_TO_INTERPRET else each for each in TRITON_OPS],
+)
 def test_every_hazard_in_bf16(name, triton_device):
     op = KERNELS[name]
     case = next(
