@@ -267,3 +267,12 @@ def test_a_warning_names_the_line_that_called_the_model():
     with pytest.warns(popcorn.UnvalidatedWarning) as given:
         pair()[1](**batch())
     assert {each.filename for each in given if each.category is popcorn.UnvalidatedWarning} == {__file__}
+
+
+def test_a_report_pickled_before_its_later_fields_still_prints():
+    report = popcorn.patch(build())
+    earlier = copy.copy(report)
+    for name in ("mixer_ops", "options", "decoding_ops"):
+        del vars(earlier)[name]
+    loaded = pickle.loads(pickle.dumps(earlier))
+    assert loaded.replaced == report.replaced and loaded.runs == report.runs and repr(loaded) == repr(report)

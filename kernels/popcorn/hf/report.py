@@ -31,6 +31,10 @@ class PatchReport:
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
     decoding_ops: set[str] = field(default_factory=set)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A report that was pickled before a field existed gets that field's default."""
+        vars(self).update(vars(PatchReport(state["architecture"])) | state)
+
     @property
     def runs(self) -> dict[str, str]:
         """By op, what a usual training step would run here now. "torch" is the reference.
@@ -45,10 +49,8 @@ class PatchReport:
         return {op: each.nominee or each.backend for op, each in self._decoding_choices().items()}
 
     def _decoding_choices(self) -> dict[str, Explanation]:
-        # Reports that were pickled before there was such a field lack it.
-        ops = vars(self).get("decoding_ops", ())
         options = {name: value for name, value in self.options.get("attn", {}).items() if name != "causal"}
-        return choices(self.widths, ops, {"decode_attn": options}) if self.widths else {}
+        return choices(self.widths, self.decoding_ops, {"decode_attn": options}) if self.widths else {}
 
     def _choices(self) -> dict[str, Explanation]:
         return choices(self.widths, [*self.replaced, *self.mixer_ops], self.options) if self.widths else {}
