@@ -12,12 +12,11 @@ from torch import Tensor, nn
 
 from popcorn import PopcornError
 from popcorn.call.op import Op
-from popcorn.hf.stand_in import may_stand_in, stand_in, together
+from popcorn.hf.stand_in import QKV, may_stand_in, stand_in, together
 from popcorn.hf.swap import Forward, Maker, all_modules_have_hooks, is_plain, own_recipe, recipe
 from popcorn.kernels import _float8_weights, float8_linear, float8_mlp, float8_qkv
 from popcorn.kernels._precision import common_dtype
 
-QKV = ("q_proj", "k_proj", "v_proj")
 _PLAIN_TENSORS = (nn.Parameter, Tensor)
 _LEAST_CAPABILITY = (8, 9)
 

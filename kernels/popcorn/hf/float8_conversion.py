@@ -10,6 +10,7 @@ from popcorn.hf.outlook import Widths
 from popcorn.hf.replica import is_linear, unwrapped
 from popcorn.hf.report import PatchReport
 from popcorn.hf.rules.base import keeps_state
+from popcorn.hf.stand_in import QKV
 from popcorn.kernels import _float8_weights
 
 # The report names every attention and every MLP under these, whether it replaced them or not.
@@ -68,7 +69,7 @@ def _swap_again(module: nn.Module, maker: swap.Maker, *variant: Any) -> None:
 def _shares_input(module: nn.Module) -> bool:
     """Whether its q, k and v have one width of input, and a stand-in may run its forward."""
     stock = swap.stock_class(module)
-    widths = {getattr(module._modules.get(name), "in_features", name) for name in float8.QKV}
+    widths = {getattr(module._modules.get(name), "in_features", name) for name in QKV}
     return len(widths) == 1 and not (attention.interface_obstacle(stock) or keeps_state(stock.forward))
 
 

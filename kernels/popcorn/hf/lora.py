@@ -13,15 +13,14 @@ from torch.nn import Linear, Module
 
 from popcorn.call.recompute import Turn, current_region
 from popcorn.hf.lora_state import Adapted, read
-from popcorn.hf.stand_in import may_stand_in, stand_in, together
+from popcorn.hf.stand_in import QKV, may_stand_in, stand_in, together
 from popcorn.hf.swap import Forward, all_modules_have_hooks
 from popcorn.kernels import lora_linear, lora_mlp, lora_qkv
 from popcorn.nn.operand import operand_dtype
 from popcorn.torch_private import any_autocast, saving_hooks
 
-_QKV = ("q_proj", "k_proj", "v_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
-_PROJECTIONS = frozenset((*_QKV, *_MLP, "o_proj", "qkv_proj", "gate_up_proj"))
+_PROJECTIONS = frozenset((*QKV, *_MLP, "o_proj", "qkv_proj", "gate_up_proj"))
 
 
 def obstacles(module: Module) -> dict[str, str | None]:
@@ -34,7 +33,7 @@ def foreseen(module: Module, x: Callable[[int], Tensor], gate: str) -> Iterator[
     """The ops that its adapters would call now, with their arguments. `x` makes an input of a given width."""
     states = {name: read(layer) for name, layer in module.named_children() if name in _PROJECTIONS}
     adapted = {name: state for name, state in states.items() if type(state) is Adapted and not state.float8}
-    for op, names, last in ((lora_qkv, _QKV, ()), (lora_mlp, _MLP, (gate,))):
+    for op, names, last in ((lora_qkv, QKV, ()), (lora_mlp, _MLP, (gate,))):
         if layers := _sharing(adapted, names):
             yield op.name, (x(layers[0].a.shape[1]), *(each for layer in layers for each in layer[:3]), 1.0, *last)
             adapted = {name: layer for name, layer in adapted.items() if name not in names}
@@ -101,12 +100,12 @@ def _shared_qkv(layers: Sequence[Adapted]) -> dict[str, Callable[[Tensor], Tenso
         results = lora_qkv(_operand(x), *_arguments(layers))
         return [_biased(y, layer.bias) for y, layer in zip(results, layers, strict=True)]
 
-    return together(_QKV, project)
+    return together(QKV, project)
 
 
 def _stand_in(module: Module, adapted: Mapping[str, Adapted]) -> Module:
     each_alone = {name: functools.partial(_project, layer) for name, layer in adapted.items()}
-    layers = _sharing(adapted, _QKV)
+    layers = _sharing(adapted, QKV)
     return stand_in(module, {**each_alone, **_shared_qkv(layers)} if layers else each_alone)
 
 

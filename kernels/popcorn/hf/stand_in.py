@@ -15,6 +15,9 @@ class _Function(functools.partial[Any]):
         return getattr(vars(self)["layer"], name)
 
 
+QKV = ("q_proj", "k_proj", "v_proj")
+
+
 def stand_in(module: Module, layers: Mapping[str, Callable[[Tensor], Any]]) -> Module:
     copy = object.__new__(type(module))
     vars(copy).update(vars(module))

@@ -16,12 +16,10 @@ from popcorn.hf.lora import around_attention
 from popcorn.hf.mlp import GATES, MlpForm, mlp_forward
 from popcorn.hf.rebind import rebound
 from popcorn.hf.rotation import STYLES, rotate, with_head_norms
-from popcorn.hf.stand_in import stand_in, together
+from popcorn.hf.stand_in import QKV, stand_in, together
 from popcorn.hf.swap import Forward, own_recipe, stock_class
 from popcorn.kernels import decode_attn, decode_glu, decode_qkv
 from popcorn.nn.operand import operand_dtype
-
-_QKV = ("q_proj", "k_proj", "v_proj")
 
 
 def twin_of(module: Any, defers: bool) -> Any:
@@ -75,7 +73,7 @@ def _mlp(mlp: Any, gate: str, *args: Tensor, **kwargs: Tensor) -> Any:
 
 
 def _projections(attention: Any) -> dict[str, Callable[[Tensor], Any]]:
-    layers = [attention._modules.get(name) for name in _QKV]
+    layers = [attention._modules.get(name) for name in QKV]
     if not all(map(_is_plain, layers)) or len({layer.in_features for layer in layers}) > 1:
         return {}
 
@@ -86,7 +84,7 @@ def _projections(attention: Any) -> dict[str, Callable[[Tensor], Any]]:
         parameters = (getattr(layer, name) for name in ("weight", "bias") for layer in layers)
         return decode_qkv.lean(x, *parameters, otherwise=in_turn) if _casts_nothing(x, *layers) else in_turn()
 
-    return together(_QKV, project)
+    return together(QKV, project)
 
 
 @functools.cache
