@@ -4,6 +4,8 @@ import pytest
 import torch
 from judging import assert_passes, small_case
 
+import popcorn
+
 TRITON = "popcorn:triton"
 EVERYTHING = {"window_size": 70, "softcap": 2.0, "sinks": True}
 BIASES = dict.fromkeys(("q_bias", "k_bias", "v_bias"), True)
@@ -40,6 +42,19 @@ def test_attention_under_every_hazard(device):
 )
 def test_attention_over_shares_of_a_cache(case, device):
     assert_passes("decode_attn", TRITON, case, device)
+
+
+def test_attention_does_not_round_the_rotated_query(device):
+    """Two keys whose logits differ only by what bfloat16 would round away from the query."""
+    q, cos, sin = (torch.zeros(shape) for shape in ((1, 1, 16), (1, 16), (1, 16)))
+    k_cache, v_cache = torch.zeros(2, 1, 1, 2, 16)
+    q[..., [0, 1, 8]], cos[:], sin[:, [0, 8]] = 256.0, 1.0, -(2.0**-9)
+    k_cache[0, 0, 0, 0] = k_cache[0, 0, 1, 1] = v_cache[0, 0, 0] = 1.0
+    floats = [each.to(device, torch.bfloat16) for each in (q, 0 * q, 0 * q, k_cache, v_cache, cos, sin)]
+    span = torch.tensor([[0], [2]], device=device)
+    kernel = popcorn.KERNELS["decode_attn"].definition.named(TRITON).load()
+    output, _ = kernel(*floats[:5], *span, *floats[5:], 1.0, None, None, None)
+    torch.testing.assert_close(output, torch.full_like(output, 0.5).sigmoid())
 
 
 @pytest.mark.parametrize(("name", "changes"), [("decode_qkv", {"k_bias": True}), ("decode_glu", {})])

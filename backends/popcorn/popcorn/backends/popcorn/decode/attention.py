@@ -77,12 +77,15 @@ def attend_to_share(
     wide, real = columns < DIM, queries < GROUP
     cos, sin = read(cos_ptr + sequence * DIM + columns, wide), read(sin_ptr + sequence * DIM + columns, wide)
     rows = head * GROUP + queries
-    q = narrowed(_rotated(q_ptr + rows[:, None] * DIM, real[:, None] & wide, columns, cos, sin, DIM), q_ptr)
+    exact = _rotated(q_ptr + rows[:, None] * DIM, real[:, None] & wide, columns, cos, sin, DIM)
+    # Tensor cores take 16 bits, and large logits would show that rounding, so its remainder has a product too.
+    q = narrowed(exact, q_ptr)
+    remainder = narrowed(exact - q.to(tl.float32), q_ptr)
     key = narrowed(_rotated(k_ptr + head * DIM, wide, columns, cos, sin, DIM), key_ptr)
     tl.store(key_ptr + head * DIM + columns, key, wide & (share == 0))
 
     # The first share starts from the new token.
-    own = _logits(tl.sum(q.to(tl.float32) * key.to(tl.float32), 1), inner, outer, CAPPED)
+    own = _logits(tl.sum(exact * key.to(tl.float32), 1), inner, outer, CAPPED)
     top = tl.where(share == 0, own, LOWEST)
     mass = tl.zeros((QUERIES,), tl.float32) + tl.where(share == 0, 1.0, 0.0)
     total = tl.zeros((QUERIES, WIDTH), tl.float32) + read(v_ptr + head * DIM + columns, wide & (share == 0))
@@ -93,7 +96,8 @@ def attend_to_share(
         origin, seen = (head * capacity + start + at) * DIM, at + keys < last
         k = tl.load(k_cache_ptr + origin + tile, seen[:, None] & wide, 0.0)
         v = tl.load(v_cache_ptr + origin + tile, seen[:, None] & wide, 0.0)
-        logits = _logits(_dot(q, tl.trans(k), tl.zeros((QUERIES, KEYS), tl.float32)), inner, outer, CAPPED)
+        products = _dot(remainder, tl.trans(k), tl.zeros((QUERIES, KEYS), tl.float32))
+        logits = _logits(_dot(q, tl.trans(k), products), inner, outer, CAPPED)
         logits = tl.where(seen[None, :], logits, -float("inf"))
         higher = tl.maximum(top, tl.max(logits, 1))
         weights, kept = tl.exp2(logits - higher[:, None]), tl.exp2(top - higher)
