@@ -41,16 +41,15 @@ KERNELS |= dict.fromkeys(("rms_norm", "add_rms_norm"), "popcorn")
 
 
 class Sizes(NamedTuple):
-    """The last two are of the passes over new lengths."""
+    """A pass after the `other_prompt` meets only new lengths."""
 
     config: dict
     prompt: int = 512
     new: int = 256
     other_prompt: int = 1100
-    other_new: int = 48
 
 
-TOY = Sizes(LLAMA_1B | TINY | {"num_hidden_layers": 2, "sliding_window": None}, 8, 4, 15, 3)
+TOY = Sizes(LLAMA_1B | TINY | {"num_hidden_layers": 2, "sliding_window": None}, 8, 4, 15)
 
 
 class Generator:
@@ -136,10 +135,9 @@ def measure(connection, variant, batch, sizes, device, args):
     if variant == "graphs":
         sampled = min(run.seconds(given, sizes.new, do_sample=True) for _ in range(2))
         connection.send({"sampling_tokens_per_s": batch * sizes.new / sampled, "prompt_s": run.seconds(given, 1)})
-    # The static cache would compile again.
-    if variant != "static":
+    if report is not None:
         other = run.prompts(sizes.other_prompt, padded=True)
-        connection.send({"new_lengths_s": [run.seconds(other, sizes.other_new) for _ in range(2)]})
+        connection.send({"new_lengths_s": [run.seconds(other, sizes.new) for _ in range(2)]})
     if variant == "graphs" and device.type == "cuda":
         connection.send({"kernels": run.kernels(given, 16)})
     release_memory()
