@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,15 @@ def test_padding_is_not_counted(run):
     assert real < 0.6 * sum(batch["input_ids"].numel() for batch in one_pass)
     for (result,) in run["workloads"]["sft"]["results"].values():
         assert (result["first_pass"]["tokens"], result["later"]["tokens"]) == (real, 2 * real)
+
+
+def test_text_has_the_same_lengths_in_each_pass_and_no_batch_twice():
+    workload = replace(WORKLOADS["sft"].tiny(), steps=2, passes=2, text=True)
+    made = [batch["input_ids"] for batch in batches(workload)]
+    later = [made[at] for at in workload.later_batches()]
+    assert [ids.shape for ids in later] == 2 * [ids.shape for ids in made[1:3]]
+    assert len({str(ids.tolist()) for ids in made[:3] + later}) == 7
+    assert replace(workload, text=False).later_batches() == [1, 2, 1, 2]
 
 
 def test_the_ratio_is_against_the_strongest_baseline_whose_loss_agrees(run, tmp_path):

@@ -186,7 +186,7 @@ def tables(run):
         f"`{run['command']}` on one {run['card']}, with {libraries}.": _table(
             ["Workload", "Shape and batch", "Steps: first pass + later"], shapes
         ),
-        "Real tokens/s on batches seen before (peak GiB):": _speeds(workloads, "later"),
+        "Real tokens/s on lengths seen before (peak GiB):": _speeds(workloads, "later"),
         "Real tokens/s in the first pass, where each batch has new lengths:": _speeds(varying, "first_pass"),
         in_float8: _float8(workloads),
         details: _details(workloads),

@@ -85,7 +85,7 @@ class Meter(transformers.TrainerCallback):
         workload = variant.workload
         one_pass = list(range(1, 1 + workload.steps))
         # Each span's batches, by index.
-        self.spans = {"first_step": [0], "first_pass": one_pass, "later": one_pass * workload.passes}
+        self.spans = {"first_step": [0], "first_pass": one_pass, "later": workload.later_batches()}
         self.order = [*itertools.chain(*self.spans.values()), 1]
         self.ends = list(itertools.accumulate(map(len, self.spans.values())))
         self.losses, self.marks, self.built_logits = [], [], False
@@ -153,11 +153,12 @@ def _placed(variant, batch, device):
 
 
 def _with_loop(model, variant, device, meter):
-    placed = [_placed(variant, batch, device) for batch in variant.batches(variant.workload)]
+    workload = variant.workload
+    placed = [_placed(variant, batch, device) for batch in variant.batches(workload)]
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=variant.workload.learning_rate, fused=True)
+    optimizer = torch.optim.AdamW(trained, lr=workload.learning_rate, fused=True)
     # Dispatch may choose differently at each length, so it is watched at them all.
-    watched = range(2, len(placed)) if variant.workload.layout == "padded" and "patch" in variant.notes else ()
+    watched = range(2, 1 + workload.steps) if workload.layout == "padded" and "patch" in variant.notes else ()
     meter.on_train_begin()
     for index in [*meter.order, *watched]:
         with torch.autocast(device.type, torch.bfloat16, enabled=variant.autocasts):

@@ -1,9 +1,11 @@
-"""The whole-model workloads: each is a model's shape with random weights, and seeded batches of random tokens."""
+"""The whole-model workloads: each is a model's shape with random weights, and batches of seeded tokens or of text."""
 
 import itertools
 import math
 import random
+import re
 from dataclasses import dataclass, replace
+from pydoc_data.topics import topics
 
 import tokenizers
 import torch
@@ -97,7 +99,7 @@ TINY = {
 
 @dataclass(frozen=True)
 class Workload:
-    """A run is one step, a first pass over `steps` new batches, and `passes` more over the same batches."""
+    """A run is one step, a first pass over `steps` new batches, and `passes` more over the same lengths."""
 
     model: str
     config: dict
@@ -112,6 +114,8 @@ class Workload:
     learning_rate: float = 5e-5
     lora_rank: int = 0
     trainer: bool = False
+    # Each pass reads on in a real text. Otherwise the tokens are random, and each pass memorises the same ones.
+    text: bool = False
     # Who runs it beside stock, Liger and Popcorn.
     peers: tuple = ("by-hand",)
 
@@ -127,7 +131,12 @@ class Workload:
             "packed": f"{self.length:,} chat-like tokens, packed",
         }[self.layout]
         lora = f"; LoRA of rank {self.lora_rank}, checkpointed" * bool(self.lora_rank)
-        return f"{self.model}; {batch}{lora}{'; `Trainer(bf16=True)`' * self.trainer}"
+        return f"{self.model}; {batch}{'; text' * self.text}{lora}{'; `Trainer(bf16=True)`' * self.trainer}"
+
+    def later_batches(self):
+        """By index, those of the passes after the first."""
+        later = range(self.steps * self.passes)
+        return [1 + (self.steps + step if self.text else step % self.steps) for step in later]
 
     def shallow(self):
         """Two layers, one of each kind, which need the same kernels as all of them."""
@@ -207,13 +216,23 @@ def _lengths(workload, draws):
     return lengths
 
 
+def _text(vocab):
+    """The language reference that every Python carries, in pieces of up to four letters. It starts again at its end."""
+    pieces = re.findall(r"\w{1,4}|\S", " ".join(topics.values()))
+    ids = {piece: 3 + at % (vocab - 3) for at, piece in enumerate(dict.fromkeys(pieces))}
+    return itertools.cycle(map(ids.get, pieces))
+
+
 def batches(workload):
-    """The very first step's batch, then those of a pass."""
-    draws, generator = random.Random(0), torch.Generator().manual_seed(0)
-    made = []
-    for _ in range(1 + workload.steps):
-        lengths = _lengths(workload, draws)
-        ids = [torch.randint(3, workload.config["vocab_size"], (length,), generator=generator) for length in lengths]
+    """The very first step's batch, then those of a pass; with text, those of every pass."""
+    draws, generator, vocab = random.Random(0), torch.Generator().manual_seed(0), workload.config["vocab_size"]
+    first, *one_pass = (_lengths(workload, draws) for _ in range(1 + workload.steps))
+    text, made = workload.text and _text(vocab), []
+    for lengths in [first, *one_pass * (1 + workload.passes * workload.text)]:
+        if text:
+            ids = [torch.tensor(list(itertools.islice(text, length))) for length in lengths]
+        else:
+            ids = [torch.randint(3, vocab, (length,), generator=generator) for length in lengths]
         prompt = 0 if workload.layout == "full" else 0.4
         labels = [row.masked_fill(torch.arange(len(row)) < prompt * len(row), IGNORED) for row in ids]
         batch = {"input_ids": pad_sequence(ids, True), "labels": pad_sequence(labels, True, IGNORED)}

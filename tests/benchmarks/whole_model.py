@@ -50,6 +50,7 @@ def parse():
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, help="default: all; with --tiny, stock and popcorn")
     parser.add_argument("--steps", type=positive, help="batches in a pass (default: 2 to 6, by workload)")
     parser.add_argument("--passes", type=positive, help="passes after the first (default: 1 to 4, by workload)")
+    parser.add_argument("--text", action="store_true", help="new text at each step, not the same random tokens again")
     parser.add_argument("--rounds", type=positive, default=2, help="turns of Liger and Popcorn at `trainer`")
     parser.add_argument("--timeout", type=positive, default=90, help="seconds for a warm-up, and for a turn")
     parser.add_argument("--at-once", type=positive, help="variants that warm up side by side (default: by memory)")
@@ -79,7 +80,7 @@ def parse():
 
 
 def chosen_workloads(args):
-    changes = {name: value for name in ("steps", "passes") if (value := getattr(args, name))}
+    changes = {name: value for name in ("steps", "passes", "text") if (value := getattr(args, name))}
     chosen = {name: replace(WORKLOADS[name], **changes) for name in args.workloads}
     return {name: workload.tiny() if args.tiny else workload for name, workload in chosen.items()}
 
