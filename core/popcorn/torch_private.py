@@ -98,7 +98,7 @@ def is_unwritten(tensor: Tensor) -> bool:
 
 
 def scaled_product(a: Tensor, b: Tensor, scales: tuple[Tensor, Tensor], bias: Any, fast: bool, out: Tensor) -> None:
-    """Of float8s: `a` by rows, `b` by columns, with a dense column and a dense row of float32 scales.
+    """Of float8s: `a` by rows, `b` by columns, with a dense column and a dense row of float32 scales, or one each.
 
     16 must divide both sizes of `b`. A `fast` sum stays in the tensor cores, which keep fewer bits than float32.
     """

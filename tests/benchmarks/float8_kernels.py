@@ -71,7 +71,7 @@ def kernels(tokens, hidden, intermediate, kv, device):
     rows, dy, down = (operands.quantised([each], kind) for each, kind in ((x, E4M3), (other, E5M2), (weight, E4M3)))
     gated, both = mlp.gated(a, b, False, True)
     scales, dtotal = mlp.gradient_scales(dy, down, both), torch.randn_like(x)
-    largest = operands.token_scales(scales, rows.scales, 2 * intermediate, hidden)[0]
+    largest = operands.token_scales(scales, rows.scales)[0]
     inputs = gated.scales, a, scales, rows.scales, largest
 
     def by_rows(name, *found):
@@ -113,7 +113,7 @@ def kernels(tokens, hidden, intermediate, kv, device):
         ("transpose", 2 * h, lambda: operands.columns(rows, E4M3), squares),
         ("transpose to one scale", 2 * h, lambda: operands.columns(dy, E5M2, rows.scales, largest), squares),
         ("transpose a weight", 2 * weight.numel(), lambda: operands.weight_columns([down]), none),
-        ("largest scale", 8 * tokens, lambda: operands.token_scales(scales, rows.scales, hidden, hidden), none),
+        ("largest scale", 8 * tokens, lambda: operands.token_scales(scales, rows.scales), none),
     ]
 
 

@@ -37,7 +37,7 @@ def test_every_bfloat16_is_rounded_as_torch_rounds_it(format, device):
         (found.scales, found.restored()), (true.scales, true.restored()), rtol=0, atol=0, equal_nan=True
     )
     finite = found._make(each[:7] for each in found)
-    largest, _ = operands.token_scales(finite.scales, torch.ones_like(finite.scales), 16, 16)
+    largest, _ = operands.token_scales(finite.scales, torch.ones_like(finite.scales))
     moved = operands.columns(finite, format, None, largest).float()
     assert (
         torch.equal(moved[:, :7].T, _float8.rounded(finite.restored() / largest[0], format)) and not moved[:, 7:].any()

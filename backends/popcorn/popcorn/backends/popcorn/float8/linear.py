@@ -20,8 +20,8 @@ from popcorn.kernels._float8 import E4M3, E5M2, Rows
 
 
 def weight_gradient(dy: Rows, x_columns: Tensor, x_scales: Tensor) -> Tensor:
-    largest, ones = token_scales(dy.scales, x_scales, dy.values.shape[1], len(x_columns))
-    return sum_over_tokens(Rows(columns(dy, E5M2, x_scales, largest), largest), Rows(x_columns, ones))
+    largest, one = token_scales(dy.scales, x_scales)
+    return sum_over_tokens(Rows(columns(dy, E5M2, x_scales, largest), largest), Rows(x_columns, one))
 
 
 def for_each(gradient: Tensor | None, heights: Sequence[int], needed: Sequence[bool]) -> list[Tensor | None]:

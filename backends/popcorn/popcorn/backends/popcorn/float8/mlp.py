@@ -78,7 +78,7 @@ class _Mlp(torch.autograd.Function):
             down_rows = weight_rows(down)
             scales, dhidden = gradient_scales(dy, down_rows, both), product(dy, weight_columns([down_rows]))
         if for_first:
-            largest, ones = token_scales(scales, x_scales, 2 * len(gate), len(down))
+            largest, one = token_scales(scales, x_scales)
         inputs = hidden_scales, dhidden, scales, x_scales, largest
         by_rows, by_columns, hidden = through_gate(both, inputs, (for_x, for_first, for_down), ctx.gelu)
         # A step's memory peaks here.
@@ -86,7 +86,7 @@ class _Mlp(torch.autograd.Function):
         if for_down:
             ddown, hidden = weight_gradient(dy, hidden, hidden_scales), None
         if for_first:
-            x_columns = Rows(columns(Rows(x_values, x_scales), E4M3), ones)
+            x_columns = Rows(columns(Rows(x_values, x_scales), E4M3), one)
             dfirst, by_columns = sum_over_tokens(Rows(by_columns, largest), x_columns), None
         if for_x:
             first = weight_columns([weight_rows(gate), weight_rows(up)])

@@ -132,23 +132,22 @@ def largest_scale(
     second_ptr: tl.tensor,
     third_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    ones_ptr: tl.tensor,
+    one_ptr: tl.tensor,
     first: tl.int64,
     second: tl.int64,
     third: tl.int64,
     copies: tl.int64,
-    ones: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Of `first * others`, `second` and `third`. A product wants it for each row, and ones for its partner."""
+    """Of `first * others`, `second` and `third`. A product wants `copies` of it, and a one for its partner."""
     found = _largest_of(tl.zeros((BLOCK,), tl.int32), first_ptr, others_ptr, first, BLOCK)
     if second_ptr is not None:
         found = _largest_of(found, second_ptr, None, second, BLOCK)
     if third_ptr is not None:
         found = _largest_of(found, third_ptr, None, third, BLOCK)
     _fill(out_ptr, tl.maximum(tl.max(found).to(tl.float32, bitcast=True), SMALLEST_SCALE), copies, BLOCK)
-    if ones_ptr is not None:
-        _fill(ones_ptr, 1.0, ones, BLOCK)
+    if one_ptr is not None:
+        tl.store(one_ptr, 1.0)
 
 
 @triton.jit

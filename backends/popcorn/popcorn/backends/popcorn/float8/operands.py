@@ -63,7 +63,7 @@ def _multiply(left: Rows, right: Rows, bias: Tensor | None, shape: Sequence[int]
     result = left.scales.new_empty(shape or (count, width), dtype=torch.bfloat16)
     if not (count and depth):
         return result.zero_()
-    scales = left.scales, right.scales.view(1, width)
+    scales = left.scales, right.scales.view(1, -1)
     scaled_product(left.values, right.values.T, scales, bias, fast, result.view(count, width))
     return result
 
@@ -85,11 +85,11 @@ def _transpose(rows: Rows, others: Tensor | None, largest: Tensor | None, out: T
     operand_kernels.transpose.launch(programs, warps, *tensors, count, width, first, span, out.shape[1], height, block)
 
 
-def _largest(scales: Sequence[Tensor], others: Tensor | None, copies: int, ones: Tensor | None = None) -> Tensor:
+def _largest(scales: Sequence[Tensor], others: Tensor | None, copies: int, one: Tensor | None = None) -> Tensor:
     (first, *rest), (block, _, warps, _, _) = _three(scales), tiles.LARGEST_SCALE
     largest, warps = scales[0].new_empty((copies, 1)), configs.warps_that_fit(warps, first.get_device())
-    counts = *_three([len(each) for each in scales], 0), copies, 0 if ones is None else len(ones)
-    operand_kernels.largest_scale.launch(1, warps, first, others, *rest, largest, ones, *counts, block)
+    counts = *_three([len(each) for each in scales], 0), copies
+    operand_kernels.largest_scale.launch(1, warps, first, others, *rest, largest, one, *counts, block)
     return largest
 
 
@@ -109,10 +109,10 @@ def empty_columns(like: Tensor, width: int, format: Format) -> Tensor:
     return like.new_empty((width, span), dtype=format.dtype)
 
 
-def token_scales(dy_scales: Tensor, x_scales: Tensor, dy_width: int, x_width: int) -> tuple[Tensor, Tensor]:
-    """The scales of both operands of a weight's gradient."""
-    ones = x_scales.new_empty((x_width, 1))
-    return _largest([dy_scales], x_scales, dy_width, ones), ones
+def token_scales(dy_scales: Tensor, x_scales: Tensor) -> tuple[Tensor, Tensor]:
+    """The one scale of each operand of a weight's gradient."""
+    one = x_scales.new_empty((1, 1))
+    return _largest([dy_scales], x_scales, 1, one), one
 
 
 def columns(rows: Rows, format: Format, others: Tensor | None = None, largest: Tensor | None = None) -> Tensor:
