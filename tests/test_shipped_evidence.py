@@ -28,8 +28,6 @@ SWEPT = [
     *("rms_norm", "add_rms_norm", "layer_norm", "rms_norm_gated", "swiglu", "geglu", "softmax"),
     *("rope", "rotary_embedding", "cross_entropy", "linear_cross_entropy", "selective_log_softmax"),
 ]
-# Ops that docs/limits.md names as not yet measured in their present form. A test fails once one of them is.
-UNMEASURED = ["decode_attn", "decode_glu", "decode_qkv", "float8_linear", "float8_mlp", "float8_norm", "float8_qkv"]
 
 
 @pytest.fixture
@@ -100,15 +98,13 @@ def test_a_librarys_recorded_fault_keeps_it_out(explain_on):
 
 def test_every_op_has_a_pass_and_each_library_keeps_its_count(hopper):
     support = matrix.build(list(KERNELS.values()), shipped_store())
-    assert [name for name in KERNELS if not support.counted(name)] == UNMEASURED
+    assert [name for name in KERNELS if not support.counted(name)] == []
     passes = Counter(backend for name in KERNELS for backend in support.counted(name))
     assert Counter(fla=72, liger=24, quack=5, unsloth=6, fa4=2, cudnn=1) - passes == Counter()
     assert sum(any(cell.backward_in_bf16 for cell in support.counted(name).values()) for name in KERNELS) > 85
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in KERNELS if name not in UNMEASURED or shipped_store().segment_names(name)]
-)
+@pytest.mark.parametrize("name", list(KERNELS))
 def test_every_op_is_timed_beside_its_reference_at_a_small_and_a_large_size_of_a_model(name):
     spec = KERNELS[name].spec
     entries = [entry for entry in shipped_store().entries(name) if entry.timing and not entry.thorough]
@@ -141,7 +137,18 @@ def test_a_hybrid_reaches_our_triton_kernels(name, changes, float32, packed, exp
     monkeypatch.delenv("POPCORN_CHECK_ON_FIRST_USE")
     changes = changes | {"cu_seqlens": packed}
     explanation = explain_on("sm_90", name, 8192, True, None, Criteria(lean=True), changes, float32)
-    assert (explanation.nominee or explanation.backend) == "popcorn:triton", explanation
+    assert (explanation.nominee, explanation.backend) == (None, "popcorn:triton"), explanation
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "grad"),
+    [
+        *itertools.product(("decode_attn", "decode_qkv", "decode_glu"), (1, 32), [False]),
+        *itertools.product(("float8_linear", "float8_qkv", "float8_mlp", "float8_norm"), [16384], (False, True)),
+    ],
+)
+def test_a_captured_step_and_float8_reach_our_triton_kernels(name, tokens, grad, explain_on):
+    assert explain_on("sm_90", name, tokens, grad).backend == "popcorn:triton"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9, reason="needs Hopper")
