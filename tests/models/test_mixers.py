@@ -153,7 +153,9 @@ def test_a_whole_patched_model_reaches_the_ops_with_every_batch(kind):
     options = {"max_new_tokens": 2, "min_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
     with popcorn.trace(quiet=True) as trace:
         close(*(model.eval().generate(batch()["input_ids"], **options).logits for model in (patched, stock)))
-    assert set(trace.choices) >= ops | ({"attn"} if attends else set())
+    assert set(trace.choices) >= ops
+    # On whole rows, latent attention stays with SDPA, which needs no padding of its narrower values.
+    assert ("attn" in trace.choices) == (attends and kind != "kimi_linear")
 
 
 def marks(how, lengths, rows):
