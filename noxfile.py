@@ -71,7 +71,7 @@ def test(session: nox.Session) -> None:
 @nox.session
 def exhaustive(session: nox.Session) -> None:
     """Runs `test` with the slow tests too."""
-    _bazel_test(session, "--test_arg=-m", "--test_arg=")
+    _bazel_test(session, "--test_arg=-m", "--test_arg=", "--test_timeout=3600")
 
 
 def _bazel_test(session: nox.Session, *options: str) -> None:
