@@ -28,7 +28,9 @@ def thin(spec, tokens, **fixed):
 
 def usual(spec):
     """A model's training step and, where that has kernels of its own, its decoding and a row wider than any tile."""
-    dims = thin(spec, 48 if spec.name in SLOW_TO_COMPILE else 4)
+    # A thinner row of float8s leaves each thread too few bytes for a wide load.
+    widths = {"hidden": 2048} if spec.name == "float8_mlp" else {}
+    dims = thin(spec, 48 if spec.name in SLOW_TO_COMPILE else 4, **widths)
     yield usual_case(spec, dims, "bfloat16", spec.name not in DECODING)
     if spec.name in DECODING:
         yield usual_case(spec, thin(spec, 1), "bfloat16", False)
